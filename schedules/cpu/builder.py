@@ -1,0 +1,245 @@
+"""Write a TIR function statement by statement, with explicit vectors and 64-bit indices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from tvm import ir, tirx
+
+from tvmops import dtypes
+
+Expr: TypeAlias = Any
+
+
+def index(value: Expr) -> Expr:
+    """`value`, where a Python integer becomes an int64 constant."""
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def least(a: Expr, b: Expr) -> Expr:
+    """The smaller index."""
+    return tirx.Min(index(a), index(b))
+
+
+def greatest(a: Expr, b: Expr) -> Expr:
+    """The larger index."""
+    return tirx.Max(index(a), index(b))
+
+
+def quotient(a: Expr, b: Expr) -> Expr:
+    """The quotient of indices that are not negative, without the corrections of a floor division."""
+    return tirx.Div(index(a), index(b))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    """The remainder that goes with `quotient`."""
+    return tirx.Mod(index(a), index(b))
+
+
+def pick(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    """`yes` or `no`, without a branch."""
+    return tirx.Select(condition, index(yes), index(no))
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    """The type of `lanes` elements."""
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def type_of(value: Expr) -> tuple[str, int]:
+    """The element type and the lanes of `value`."""
+    dtype, _, lanes = str(value.ty).partition("x")
+    return dtype, int(lanes or 1)
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    """A scalar in every lane."""
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def zeros(dtype: str, lanes: int) -> Expr:
+    """A vector of zeros."""
+    return spread(tirx.const(0, dtype), lanes)
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    """Each lane as `dtype`."""
+    given, lanes = type_of(value)
+    return value if given == dtype else tirx.Cast(vector_type(dtype, lanes), value)
+
+
+def shuffle(vectors: list[Expr], lanes: list[int]) -> Expr:
+    """The given lanes of the concatenated `vectors`."""
+    return tirx.Shuffle(vectors, [tirx.const(lane, "int32") for lane in lanes])
+
+
+def counting(start: Expr, lanes: int) -> Expr:
+    """``start, start + 1, ...`` as int32."""
+    steps = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes)
+    return tirx.Add(spread(convert(index(start), "int32"), lanes), steps)
+
+
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    """A mask of the first `count` lanes."""
+    return tirx.LT(counting(0, lanes), spread(convert(least(count, lanes), "int32"), lanes))
+
+
+class Cell:
+    """A variable. LLVM keeps it in a register, and unlike a chain of TIR bindings it costs TVM no analysis."""
+
+    def __init__(self, function: Function, dtype: str) -> None:
+        self._function = function
+        self._buffer = tirx.decl_buffer((1,), dtype, "cell", layout=None)
+        function.allocations.append(tirx.AllocBuffer(self._buffer))
+        self.value: Expr = tirx.BufferLoad(self._buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        self._function.emit(tirx.BufferStore(self._buffer, index(value), [0]))
+
+
+class Memory:
+    """Elements at an address. Nothing is assumed of its alignment or of what else it overlaps."""
+
+    def __init__(self, function: Function, address: Expr, dtype: str) -> None:
+        self._function, self.dtype, self.address = function, dtype, function.let(address)
+        self._buffer = tirx.decl_buffer((index(2**48),), dtype, "memory", data_alignment=1, layout=None)
+        pointer = tirx.reinterpret(ir.PointerType(ir.PrimType(dtype)), self.address)
+        function.emit(tirx.DeclBuffer(self._buffer, data=pointer))
+
+    def address_of(self, at: Expr) -> Expr:
+        return self.address + index(at) * dtypes.ITEMSIZE[self.dtype]
+
+    def from_element(self, at: Expr) -> Memory:
+        """The memory that starts at element `at`."""
+        return Memory(self._function, self.address_of(at), self.dtype)
+
+    def _lanes(self, at: Expr, lanes: int) -> Expr:
+        return index(at) if lanes == 1 else tirx.Ramp(index(at), index(1), lanes)
+
+    def load(self, at: Expr, lanes: int = 1, count: Expr | None = None) -> Expr:
+        """Consecutive elements. With `count`, only that many are read, and the other lanes are undefined."""
+        where = self._lanes(at, lanes)
+        whole = tirx.BufferLoad(self._buffer, [where])
+        if count is None:
+            return self._function.let(whole)
+        # Many CPUs have no masked load of narrow types, so it is kept off the usual path.
+        value = Cell(self._function, vector_type(self.dtype, lanes))
+        with self._function.when(count >= lanes):
+            value.set(whole)
+        with self._function.otherwise():
+            mask = first_lanes(count, lanes)
+            value.set(tirx.op.masked_load(vector_type(self.dtype, lanes), self._buffer, where, mask))
+        return value.value
+
+    def gather(self, indices: Expr) -> Expr:
+        """The elements at a vector of indices."""
+        return self._function.let(tirx.BufferLoad(self._buffer, [self._function.let(indices)]))
+
+    def store(self, at: Expr, value: Expr, count: Expr | None = None) -> None:
+        """Write the lanes of `value`, or only the first `count` of them."""
+        lanes = type_of(value)[1]
+        where = self._lanes(at, lanes)
+        whole = tirx.BufferStore(self._buffer, value, [where])
+        if count is None:
+            self._function.emit(whole)
+            return
+        with self._function.when(count >= lanes):
+            self._function.emit(whole)
+        with self._function.otherwise():
+            mask = first_lanes(count, lanes)
+            self._function.emit(tirx.Evaluate(tirx.op.masked_store(self._buffer, value, where, mask)))
+
+    def prefetch(self, at: Expr, level: int = 1) -> None:
+        """Ask for the cache line of an element, which need not exist, in the cache of the given level."""
+        address = tirx.address_of(tirx.BufferLoad(self._buffer, [index(at)]))
+        self._function.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 4 - level, 1)))
+
+
+class Function:
+    """A C function that takes 64-bit integers. TVM lets it return nothing but 0."""
+
+    def __init__(self, name: str, parameters: str) -> None:
+        self.name = name
+        self.parameters = [tirx.Var(parameter, "int64") for parameter in parameters.split()]
+        self.allocations: list[Any] = []
+        self._prologue: list[Any] = []
+        self._blocks: list[list[Any]] = [[]]
+
+    def emit(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def cell(self, initial: Expr) -> Cell:
+        """A new variable."""
+        initial = index(initial)
+        cell = Cell(self, str(initial.ty))
+        cell.set(initial)
+        return cell
+
+    def let(self, value: Expr) -> Expr:
+        """`value`, computed here and once."""
+        value = index(value)
+        return value if type_of(value)[0] == "bool" else self.cell(value).value
+
+    def memory(self, address: Expr, dtype: str) -> Memory:
+        return Memory(self, address, dtype)
+
+    def call(self, name: str, *arguments: Expr) -> None:
+        """Call another function."""
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *map(index, arguments))))
+
+    def leave(self) -> None:
+        """Return from the function."""
+        self.emit(tirx.Return(tirx.const(0, "int32")))
+
+    def fold(self, vector: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 1) -> Expr:
+        """Combine the halves of `vector` until `lanes` are left."""
+        while (half := type_of(vector)[1] // 2) >= lanes:
+            whole = [self.let(vector)]
+            vector = combine(shuffle(whole, [*range(half)]), shuffle(whole, [*range(half, 2 * half)]))
+        return self.let(vector)
+
+    @contextlib.contextmanager
+    def _block(self, close: Callable[[Any], Any]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        statement = close(_sequence(self._blocks.pop()))
+        self.emit(statement)
+
+    @contextlib.contextmanager
+    def on_entry(self) -> Iterator[None]:
+        """Statements that run once, ahead of all others."""
+        self._blocks.append(self._prologue)
+        yield
+        self._blocks.pop()
+
+    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def otherwise(self) -> contextlib.AbstractContextManager[None]:
+        """The other branch of the `when` just before."""
+        branch = self._blocks[-1].pop()
+        return self._block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._block(functools.partial(tirx.While, condition))
+
+    @contextlib.contextmanager
+    def loop(self, start: Expr, stop: Expr, step: Expr = 1) -> Iterator[Expr]:
+        """Like ``for i in range(start, stop, step)``."""
+        counter, stop = self.cell(start), self.let(stop)
+        with self.repeat_while(counter.value < stop):
+            yield counter.value
+            counter.set(counter.value + step)
+
+    def finish(self) -> Any:
+        """The TIR function."""
+        self.leave()
+        body = _sequence([*self.allocations, *self._prologue, *self._blocks[0]])
+        return tirx.PrimFunc(self.parameters, body, ir.PrimType("int32")).with_attr("global_symbol", self.name)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)

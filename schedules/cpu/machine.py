@@ -1,0 +1,29 @@
+"""The vector registers of each instruction set."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tvmops import dtypes
+
+CACHE_LINE = 64
+
+
+class Machine(NamedTuple):
+    """What the templates need to know of a CPU."""
+
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, dtype: str) -> int:
+        """The elements in one register."""
+        return self.vector_bytes // dtypes.ITEMSIZE[dtype]
+
+
+MACHINES = {
+    "x86-64": Machine(16, 16),
+    "x86-64-v2": Machine(16, 16),
+    "x86-64-v3": Machine(32, 16),
+    "x86-64-v4": Machine(64, 32),
+    "aarch64": Machine(16, 32),
+}

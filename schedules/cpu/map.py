@@ -1,0 +1,149 @@
+"""Elementwise maps, with or without sums: one flat vector loop, cut into tasks and blocks of fixed sizes.
+
+The cuts depend on the shape alone, so sums have the same bits on any number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from tvm import tirx
+
+from tvmops import dtypes
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Map, Scalars
+from tvmops.runtime.plan import STATUS
+from tvmops.schedules.cpu.builder import Expr, convert, first_lanes, index, least, remainder, spread, zeros
+from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
+from tvmops.schedules.cpu.operands import Block, Reader
+from tvmops.schedules.cpu.program import Kernel, Program
+from tvmops.schedules.cpu.rows import Rows
+from tvmops.schedules.cpu.vectorise import from_memory, kind_of, name_of, reachable
+from tvmops.schedules.knobs import Knob
+from tvmops.schedules.sizes import Count
+
+#: Terms that a lane adds in the type of the arithmetic, before the sum goes on in float64.
+RUN = 16
+
+
+def knobs(machine: Machine) -> tuple[Knob, ...]:
+    """The choices of this template."""
+    return (
+        Knob("map_vectors", 2, (1, 2, 4)),  # vectors in flight, which hide the latency of a long formula
+        Knob("map_block", 1024, (256, 512, 1024, 2048, 4096)),  # elements whose operands are staged together
+        Knob("map_task", 32768, (8192, 16384, 32768, 65536, 262144)),  # elements that one thread takes at a time
+        Knob("map_prefetch", 2048, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
+    )
+
+
+class _Loop:
+    """The kernel of one `Map`."""
+
+    def __init__(self, f: Kernel, step: Map) -> None:
+        self.f, self.step, program = f, step, f.program
+        self.lanes, capacity = program.lanes * program.knobs["map_vectors"], program.knobs["map_block"]
+        self.terms = [total.inputs[0] for total in step.sums]
+        fields = reachable([*step.stores.values(), *self.terms], stop=lambda field: field.axes != step.axes)
+        fields = [field for field in fields if field.axes]
+        self.arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
+        self.readers = {
+            field: Reader(f, field, capacity, self.lanes)
+            for field in fields
+            if kind_of(field) == "operand" and field.axes == step.axes
+        }
+        partial = [field for field in fields if field.axes != step.axes]
+        self.rows = Rows(f, partial, f.slot(step.axes[1].name), capacity) if partial else None
+        self.runs = [f.cell(zeros(term.dtype, self.lanes)) for term in self.terms]
+        self.totals = [f.cell(zeros("float64", program.machine.lanes("float64"))) for _ in self.terms]
+
+    def block(self, start: Expr, count: Expr) -> None:
+        f, lanes = self.f, self.lanes
+        everything = f.let(-1)
+        blocks = {field: Block(memory.from_element(start), everything) for field, memory in self.arrays.items()}
+        blocks |= {field: reader.block(start, count) for field, reader in self.readers.items()}
+        streams = list(blocks.values())
+        if self.rows:
+            blocks |= {field: Block(memory, everything) for field, memory in self.rows.block(start, count).items()}
+        whole = f.let(count - remainder(count, lanes))
+        with f.loop(0, whole, RUN * lanes) as run:
+            with f.loop(run, least(run + RUN * lanes, whole), lanes) as at:
+                self._prefetch(streams, at)
+                self._vector(blocks, start, at, None)
+            self._flush()
+        with f.when(whole < count):
+            self._vector(blocks, start, whole, remainder(count, lanes))
+            self._flush()
+
+    def _prefetch(self, streams: list[Block], at: Expr) -> None:
+        distance = self.f.program.knobs["map_prefetch"]
+        for memory, index_mask in streams if distance else ():
+            size = dtypes.ITEMSIZE[memory.dtype]
+            for ahead in range(distance, distance + self.lanes * size, CACHE_LINE):
+                memory.prefetch(tirx.bitwise_and(at, index_mask) + ahead // size)
+
+    def _vector(self, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> None:
+        f, lanes = self.f, self.lanes
+
+        def supply(field: Field) -> Expr | None:
+            return from_memory(blocks[field].load(at, lanes, count), field) if field in blocks else None
+
+        values = f.vectors(lanes, supply)
+        for term, run in zip(self.terms, self.runs, strict=True):
+            value = values[term]
+            if count is not None:
+                value = tirx.Select(first_lanes(count, lanes), value, zeros(term.dtype, lanes))
+            # Scaled down, a run cannot overflow where its mean is finite.
+            run.set(tirx.op.fma(value, spread(tirx.const(1 / RUN, term.dtype), lanes), run.value))
+        f.store_results(self.step.stores, values, start + at, count)
+
+    def _flush(self) -> None:
+        lanes = self.f.program.machine.lanes("float64")
+        for term, run, total in zip(self.terms, self.runs, self.totals, strict=True):
+            total.set(total.value + self.f.fold(convert(run.value, "float64"), tirx.Add, lanes))
+            run.set(zeros(term.dtype, self.lanes))
+
+
+def _join(program: Program, step: Map, tasks: Count, partials: Count) -> None:
+    """Add the tasks' sums in their order, and leave the totals for later steps."""
+    f, totals = program.kernel("join"), program.reserve(Count(8 * len(step.sums)))
+    for number, field in enumerate(step.sums):
+        total = f.cell(zeros("float64", 1))
+        with f.loop(0, f.slot(tasks)) as task:
+            total.set(total.value + f.workspace(partials, "float64").load(task * len(step.sums) + number))
+        f.workspace(totals, "float64").store(number, total.value * RUN)
+        program.scalars[field] = functools.partial(_read_total, totals, number)
+    program.launch(f, Count(1))
+
+
+def _read_total(totals: Count, number: int, f: Kernel) -> Expr:
+    return f.workspace(totals, "float64").load(number)
+
+
+def schedule(program: Program, step: Map) -> None:
+    """Add the launches of `step`."""
+    length, block = program.knobs["map_task"], program.knobs["map_block"]
+    size = program.derive("size", functools.reduce(operator.mul, (Count(axis.name) for axis in step.axes)))
+    tasks = program.derive("tasks", Count(step.when).pick(size.pieces(length), 0))
+    partials = program.reserve(tasks * (8 * len(step.sums)))
+
+    f = program.kernel("map")
+    loop, end = _Loop(f, step), f.let(least((f.task + 1) * length, f.slot(size)))
+    with f.loop(f.task * length, end, block) as start:
+        loop.block(start, f.let(least(block, end - start)))
+    for number, total in enumerate(loop.totals):
+        f.workspace(partials, "float64").store(f.task * len(step.sums) + number, f.fold(total.value, tirx.Add))
+    program.launch(f, tasks, step.flush_subnormals)
+    if step.sums:
+        _join(program, step, tasks, partials)
+
+
+def schedule_scalars(program: Program, step: Scalars) -> None:
+    """Add the one task of `step`."""
+    f = program.kernel("scalars")
+    if step.require is not None:
+        with f.when(tirx.Not(f.uniform(step.require))):
+            f.memory(f.slot_address(STATUS), "int64").store(0, index(1))
+            f.leave()
+    f.store_results(step.stores, f.vectors(1, lambda _: None), 0)
+    program.launch(f, Count(1))

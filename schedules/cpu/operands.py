@@ -1,0 +1,160 @@
+"""Bring a block of an operand, of any type and broadcast, into the contiguous form that a vector loop reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tvmops import dtypes
+from tvmops.computes.field import Field, Source
+from tvmops.computes.graph import placeholder
+from tvmops.computes.storage import decode, stored_as
+from tvmops.runtime.spec import Operand
+from tvmops.schedules.cpu.builder import (
+    Expr,
+    Function,
+    Memory,
+    convert,
+    greatest,
+    least,
+    pick,
+    quotient,
+    remainder,
+    spread,
+)
+from tvmops.schedules.cpu.program import Kernel, Program
+from tvmops.schedules.cpu.vectorise import Vectors, name_of
+
+
+def repeat_items(
+    f: Function, lanes: int, repeat: Expr, skip: Expr, count: Expr, start: Callable[[Expr], Callable[..., None]]
+) -> None:
+    """Cover `count` positions with items that fill `repeat` each, the first of them less `skip`.
+
+    ``start(item)`` gives a function that writes one vector, from its position and its offset in the item. A vector
+    may run into the next item, which then overwrites it.
+    """
+    items = f.let(quotient(skip + count + repeat - 1, repeat))
+    with f.when(repeat <= lanes), f.loop(0, items) as item:
+        start(item)(item * repeat - skip, 0)
+    with f.otherwise(), f.loop(0, items) as item:
+        write, origin = start(item), f.let(item * repeat - skip)
+        with f.loop(greatest(origin, 0), least(origin + repeat, count), lanes) as at:
+            write(at, at - origin)
+
+
+def _write_convert(program: Program, dtype: str, f: Function) -> None:
+    """Convert `count` elements from the one at `first`, in whole vectors. The array ends at element `size`."""
+    address, code, first, count, size, to = f.parameters
+    lanes, converted = program.machine.lanes("float32"), f.memory(to, dtype)
+    for given in dtypes.INTEGERS if dtype == "int64" else dtypes.ALL:
+        stored = placeholder((), stored_as(given), Source("array"))
+        value = decode(stored, given, dtype)
+        with f.when(code == dtypes.CODE[given]):
+            source, done = f.memory(address, stored.dtype), f.cell(0)
+            whole = f.let(least(count, size - first - lanes + 1))
+            with f.repeat_while(done.value < whole):
+                vector = source.load(first + done.value, lanes)
+                converted.store(done.value, Vectors(f, lanes, {stored: vector}.get)[value])
+                done.set(done.value + lanes)
+            # The bound, though implied, stops LLVM from vectorising this remainder as well.
+            with f.loop(0, least(count - done.value, lanes - 1)) as lane:
+                element = source.load(first + done.value + lane)
+                converted.store(done.value + lane, Vectors(f, 1, {stored: element}.get)[value])
+
+
+def _write_stage(program: Program, dtype: str, f: Function) -> None:
+    """Write the operand's values at positions `start` to ``start + count``. `spare` is as large as `to`."""
+    slots, start, count, to, spare = f.parameters
+    lanes, frame, staged = program.machine.lanes(dtype), f.memory(slots, "int64"), f.memory(to, dtype)
+    operand = Operand(*(frame.load(slot) for slot in range(len(Operand._fields))))
+    with f.when(operand.code == 0):
+        value = spread(convert(f.memory(slots, "float64").load(Operand._fields.index("constant")), dtype), lanes)
+        with f.loop(0, count, lanes) as at:
+            staged.store(at, value)
+        f.leave()
+
+    conversion = functools.partial(_write_convert, program, dtype)
+    convert_run = program.helper(f"convert_{dtype}", "address code first count size to", conversion)
+    inner, repeat = operand.inner, operand.inner_repeat
+    first, skip = f.let(quotient(start, repeat)), f.let(remainder(start, repeat))
+    wanted = f.let(quotient(skip + count + repeat - 1, repeat))
+    items, done = f.memory(pick(repeat == 1, to, spare), dtype), f.cell(0)
+    column, period = f.cell(remainder(first, inner)), f.let(quotient(first, inner))
+    turn = f.cell(remainder(period, operand.outer_repeat))
+    row = f.cell(remainder(quotient(period, operand.outer_repeat), operand.outer))
+    with f.repeat_while(done.value < wanted):
+        run, origin = f.let(least(inner - column.value, wanted - done.value)), f.let(done.value)
+        source = row.value * inner + column.value
+        size = operand.outer * inner
+        f.call(convert_run, operand.address, operand.code, source, run, size, items.address_of(origin))
+        done.set(origin + run)
+        column.set(0)
+        turn.set(turn.value + 1)
+        with f.repeat_while(tirx.all(run == inner, turn.value < operand.outer_repeat, done.value < wanted)):
+            with f.loop(0, least(inner, wanted - done.value), lanes) as at:
+                items.store(done.value + at, items.load(origin + at, lanes))
+            done.set(done.value + inner)
+            turn.set(turn.value + 1)
+        with f.when(turn.value == operand.outer_repeat):
+            turn.set(0)
+            row.set(pick(row.value + 1 == operand.outer, 0, row.value + 1))
+
+    def begin(item: Expr) -> Callable[..., None]:
+        value = spread(items.load(item), lanes)
+        return lambda at, _: staged.store(at, value)
+
+    with f.when(repeat > 1):
+        repeat_items(f, lanes, repeat, skip, count, begin)
+
+
+class Block(NamedTuple):
+    """An operand's values in one block."""
+
+    memory: Memory
+    #: All ones, or 0 for an operand with a single value, which is then read from one vector.
+    index_mask: Expr
+
+    def load(self, at: Expr, lanes: int, count: Expr | None = None) -> Expr:
+        return self.memory.load(tirx.bitwise_and(at, self.index_mask), lanes, count)
+
+
+class Reader:
+    """Reads an operand in blocks of at most `capacity` positions, and vectors of at most `lanes`."""
+
+    def __init__(self, kernel: Kernel, field: Field, capacity: int, lanes: int) -> None:
+        self._kernel, self._dtype, name = kernel, field.dtype, name_of(field)
+        self._staged, self._spare = (kernel.scratch(max(capacity, lanes), field.dtype) for _ in range(2))
+        self._slots = kernel.slot_address(f"{name}.address")
+        self._operand = Operand(*(kernel.slot(f"{name}.{part}") for part in Operand._fields))
+        self._single = tirx.any(self._operand.code == 0, self._operand.outer * self._operand.inner == 1)
+        with kernel.when(self._single):
+            self._stage(0, lanes)
+
+    def _stage(self, start: Expr, count: Expr) -> None:
+        program = self._kernel.program
+        write = functools.partial(_write_stage, program, self._dtype)
+        stage = program.helper(f"stage_{self._dtype}", "slots start count to spare", write)
+        self._kernel.call(stage, self._slots, start, count, self._staged.address, self._spare.address)
+
+    def block(self, start: Expr, count: Expr) -> Block:
+        """The values from position `start`: in the operand's own memory where they lie there as they are needed."""
+        f, operand = self._kernel, self._operand
+        address = f.cell(self._staged.address)
+        with f.when(tirx.Not(self._single)):
+            column = f.let(remainder(start, operand.inner))
+            same_type = operand.code == dtypes.CODE[self._dtype]
+            with f.when(tirx.all(same_type, operand.inner_repeat == 1, column + count <= operand.inner)):
+                row = remainder(quotient(start, operand.inner * operand.outer_repeat), operand.outer)
+                address.set(f.memory(operand.address, self._dtype).address_of(row * operand.inner + column))
+            with f.otherwise():
+                self._stage(start, count)
+        return Block(f.memory(address.value, self._dtype), f.let(pick(self._single, 0, -1)))
+
+
+def single_value(field: Field, kernel: Kernel) -> Expr:
+    """The value of an operand without axes."""
+    return Reader(kernel, field, 1, 1).block(0, 1).memory.load(0)

@@ -1,0 +1,134 @@
+"""The functions and the plan of one entry, while the templates add to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from tvmops import dtypes
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Graph
+from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
+from tvmops.runtime.spec import Kind, Operand
+from tvmops.schedules.cpu.builder import Expr, Function, Memory, spread
+from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
+from tvmops.schedules.cpu.vectorise import Vectors, kind_of, name_of
+from tvmops.schedules.sizes import Count
+
+#: Bytes on each side of a scratch array, which whole vectors may spill into.
+MARGIN = 512
+
+
+class Program:
+    """Collects functions, derived sizes, workspace and launches."""
+
+    def __init__(
+        self, graph: Graph, machine: Machine, knobs: dict[str, int], read_operand: Callable[[Field, Kernel], Expr]
+    ) -> None:
+        self.machine, self.knobs, self.read_operand = machine, knobs, read_operand
+        self.lanes = machine.lanes(graph.precision)
+        self.slots = list(HEADER)
+        for name, kind in graph.entry.params:
+            self.slots += [f"{name}.{part}" for part in Operand._fields] if kind is Kind.OPERAND else [name]
+        self.derived: dict[str, Size] = {STATUS: 0}
+        self.functions: dict[str, Function] = {}
+        #: How a kernel reads each sum of an earlier step.
+        self.scalars: dict[Field, Callable[[Kernel], Expr]] = {}
+        self._workspace = Count(0)
+        self._launches: list[tuple[Kernel, Count, bool]] = []
+
+    def derive(self, name: str, value: Count) -> Count:
+        """Give `value` a slot, so that kernels can read it."""
+        name = f"{name}.{len(self.derived)}"
+        self.derived[name] = value.size
+        return Count(name)
+
+    def reserve(self, size: Count) -> Count:
+        """The offset of `size` new bytes of workspace."""
+        offset = self.derive("offset", self._workspace)
+        self._workspace = offset + size.rounded_up(CACHE_LINE)
+        return offset
+
+    def kernel(self, role: str) -> Kernel:
+        """A new function that can be launched."""
+        kernel = Kernel(self, f"tvmops_{role}_{len(self.functions)}")
+        self.functions[kernel.name] = kernel
+        return kernel
+
+    def helper(self, name: str, parameters: str, write: Callable[[Function], None]) -> str:
+        """The name of a function that kernels share, which `write` fills the first time."""
+        name = f"tvmops_{name}"
+        if name not in self.functions:
+            self.functions[name] = Function(name, parameters)
+            write(self.functions[name])
+        return name
+
+    def launch(self, kernel: Kernel, tasks: Count, flush_subnormals: bool = False) -> None:
+        self._launches.append((kernel, tasks, flush_subnormals))
+
+    def finish(self) -> tuple[dict[str, Any], Plan]:
+        """The TIR functions by name, and their plan."""
+        launches = tuple(Launch(k.name, tasks.size, k.scratch_bytes, flush) for k, tasks, flush in self._launches)
+        plan = Plan(tuple(self.slots), tuple(self.derived.items()), self._workspace.size, launches)
+        return {name: function.finish() for name, function in self.functions.items()}, plan
+
+
+class Kernel(Function):
+    """A function that does one task of a launch."""
+
+    def __init__(self, program: Program, name: str) -> None:
+        super().__init__(name, "frame task scratch")
+        self.program = program
+        self.frame, self.task, self._scratch = self.parameters
+        self.scratch_bytes = 0
+        self._scalars = Vectors(self, 1, self._supply)
+        self._read: dict[tuple[str, str], Expr] = {}
+
+    def slot_address(self, name: str) -> Expr:
+        return self.frame + 8 * [*self.program.slots, *self.program.derived].index(name)
+
+    def slot(self, name: str | Count, dtype: str = "int64") -> Expr:
+        """A parameter or a derived size. It is read on entry, since LLVM must assume that any store changes it."""
+        key = (str(name.size) if isinstance(name, Count) else name, dtype)
+        if key not in self._read:
+            with self.on_entry():
+                self._read[key] = self.memory(self.slot_address(key[0]), dtype).load(0)
+        return self._read[key]
+
+    def array(self, name: str, dtype: str) -> Memory:
+        """The memory of an array parameter."""
+        return self.memory(self.slot(name), dtype)
+
+    def workspace(self, offset: Count, dtype: str) -> Memory:
+        return self.memory(self.slot("workspace") + self.slot(offset), dtype)
+
+    def scratch(self, count: int, dtype: str) -> Memory:
+        """A new array that is private to the task, with a margin on each side."""
+        start = self.scratch_bytes + MARGIN
+        self.scratch_bytes = start + -(-count * dtypes.ITEMSIZE[dtype] // CACHE_LINE) * CACHE_LINE + MARGIN
+        with self.on_entry():
+            return self.memory(self._scratch + start, dtype)
+
+    def _supply(self, field: Field) -> Expr | None:
+        if kind_of(field) == "scalar":
+            return self.slot(name_of(field), field.dtype)
+        if kind_of(field) == "operand":
+            return self.program.read_operand(field, self)
+        return self.program.scalars[field](self) if field in self.program.scalars else None
+
+    def uniform(self, field: Field, lanes: int = 1) -> Expr:
+        """A field without axes, computed on entry, in every lane."""
+        with self.on_entry():
+            return spread(self._scalars[field], lanes)
+
+    def vectors(self, lanes: int, supply: Callable[[Field], Expr | None]) -> Vectors:
+        """An evaluator that asks `supply` only about fields with axes."""
+        return Vectors(self, lanes, lambda field: supply(field) if field.axes else self.uniform(field, lanes))
+
+    def store_results(self, stores: dict[str, Field], values: Vectors, at: Expr, count: Expr | None = None) -> None:
+        """Write each field to its array parameter, unless the caller does not want it."""
+        for name, value in {name: values[field] for name, field in stores.items()}.items():
+            with self.when(tirx.NE(self.slot(name), tirx.const(0, "int64"))):
+                self.array(name, stores[name].dtype).store(at, value, count)

@@ -1,0 +1,53 @@
+"""Fit the polynomials of `tvmops.computes.vector_math` and print them as `tvmops/computes/coefficients.py`.
+
+python tools/fit_polynomials.py > tvmops/computes/coefficients.py
+"""
+
+import mpmath as mp
+import numpy as np
+
+mp.mp.dps = 50
+
+# Name, the function that P approximates, its interval, and the number of coefficients in each precision.
+FITS = [
+    ("EXP2", "(2ʳ - 1) / r", lambda r: mp.expm1(r * mp.ln2) / r, (-0.5, 0.5), {"float32": 5, "float64": 11}),
+    ("LOG1P", "log(1 + e) / e", lambda e: mp.log1p(e) / e, (0, 1), {"float32": 8, "float64": 20}),
+    (
+        "LOG2",
+        "log₂(1 + f) / f",
+        lambda f: mp.log1p(f) / f / mp.ln2,
+        (mp.sqrt(0.5) - 1, mp.sqrt(2) - 1),
+        {"float32": 8, "float64": 20},
+    ),
+]
+
+
+def fit(function, interval, count):
+    """The minimax polynomial for relative error, by Lawson's reweighted least squares. Highest power first."""
+    low, high = map(mp.mpf, interval)
+    points = [(low + high) / 2 + (high - low) / 2 * mp.cos(mp.pi * (i + 0.5) / 120) for i in range(120)]
+    rows = [[x**power / function(x) for power in reversed(range(count))] for x in points]
+    weights = [mp.mpf(1)] * len(points)
+    for _ in range(20):
+        weighted = mp.matrix([[weight * value for value in row] for weight, row in zip(weights, rows, strict=True)])
+        solution = mp.lu_solve(weighted.T * mp.matrix(rows), weighted.T * mp.ones(len(points), 1))
+        errors = [abs(mp.fdot(row, solution) - 1) for row in rows]
+        weights = [weight * error / max(errors) for weight, error in zip(weights, errors, strict=True)]
+    return list(solution), max(errors)
+
+
+def main():
+    print('"""Minimax polynomials, highest power first. Written by tools/fit_polynomials.py."""')
+    for name, formula, function, interval, counts in FITS:
+        print(f"\n# {formula} on [{float(interval[0]):.4g}, {float(interval[1]):.4g}]\n{name} = {{")
+        for dtype, count in counts.items():
+            coefficients, error = fit(function, interval, count)
+            print(f'    "{dtype}": (  # relative error {float(error):.1e} before rounding')
+            for coefficient in coefficients:
+                print(f"        {float(np.dtype(dtype).type(float(coefficient)))!r},")
+            print("    ),")
+        print("}")
+
+
+if __name__ == "__main__":
+    main()

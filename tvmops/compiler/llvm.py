@@ -1,0 +1,50 @@
+"""Build a CPU kernel library from its spec."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+from typing import Any
+
+import tvm
+
+from tvmops.compiler import entry, toolchain
+from tvmops.computes.graph import Graph, Step
+from tvmops.runtime.plan import Plan
+from tvmops.runtime.spec import KernelSpec
+from tvmops.schedules import cpu
+from tvmops.schedules.cpu.machine import MACHINES
+
+
+def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
+    """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern."""
+    graph = Graph(spec)
+    compute = getattr(importlib.import_module(f"tvmops.computes.{spec.entry.operator}"), spec.entry.step)
+    return graph, compute(graph)
+
+
+def _target(arch: str) -> Any:
+    system = "apple-darwin" if platform.system() == "Darwin" else "linux-gnu"
+    if arch == "aarch64":
+        return tvm.target.Target({"kind": "llvm", "mtriple": f"aarch64-{system}", "mattr": ["+neon"]})
+    return tvm.target.Target({"kind": "llvm", "mtriple": f"x86_64-{system}", "mcpu": arch})
+
+
+def generate(spec: KernelSpec) -> tuple[Any, Plan]:
+    """TVM's LLVM module for `spec`, and the plan that launches its functions.
+
+    The schedules emit flat, vectorised TIR, so only intrinsics are left to lower. TVM's standard pipelines are
+    avoided on purpose: they simplify floats as if they were real numbers, and narrow indices to 32 bits.
+    """
+    functions, plan = cpu.schedule(*trace(spec), MACHINES[spec.arch], dict(spec.knobs))
+    target = _target(spec.arch)
+    # A context of our own keeps the settings and instruments of other TVM code in this process out.
+    with tvm.transform.PassContext():
+        module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+        return tvm.target.codegen.build_module(tvm.tirx.transform.LowerIntrin()(module), target), plan
+
+
+def build(spec: KernelSpec) -> bytes:
+    """The shared library for `spec`."""
+    module, plan = generate(spec)
+    return toolchain.link(entry.render(plan), module.write_to_file)

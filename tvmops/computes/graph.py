@@ -1,0 +1,134 @@
+"""What a compute reads (`Graph`), its reductions, and what it returns: steps, one for each loop pattern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tvm import te, tirx
+
+from tvmops.computes.field import Axis, Field, Source, compute
+from tvmops.computes.storage import decode, encode, stored_as
+from tvmops.runtime.plan import Size
+from tvmops.runtime.spec import KernelSpec
+
+Axes: TypeAlias = tuple[Axis, ...]
+
+
+def placeholder(axes: Axes, dtype: str, source: Source) -> Field:
+    """A field whose elements a schedule supplies."""
+    return Field(te.placeholder(tuple(axis.extent for axis in axes), dtype, source.name or "input"), axes, (), source)
+
+
+class Graph:
+    """The parameters of one kernel, as fields."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
+
+    def axes(self, names: str) -> Axes:
+        """New axes, with the integer parameters `names` as their extents."""
+        return tuple(Axis(name, tirx.Var(name, "int64")) for name in names.split())
+
+    def integer(self, name: str) -> Field:
+        """An int64 parameter."""
+        return placeholder((), "int64", Source("scalar", name))
+
+    def number(self, name: str) -> Field:
+        """A float64 parameter."""
+        return placeholder((), "float64", Source("scalar", name))
+
+    def array(self, name: str, axes: Axes) -> Field:
+        """An array of the kernel's type, in the type of its arithmetic."""
+        return decode(placeholder(axes, stored_as(self.dtype), Source("array", name)), self.dtype, self.precision)
+
+    def operand(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
+        """An operand, broadcast to `axes` and converted to `dtype`, by default the type of the arithmetic."""
+        return placeholder(axes, dtype or self.precision, Source("operand", name))
+
+    def table(self, name: str, index: Field, default: float) -> Field:
+        """``name[index]``, for an array in the type of the arithmetic; `default` outside its ``<name>_size``."""
+        size = self.integer(f"{name}_size")
+        entries = te.placeholder((tirx.Var(f"{name}_size", "int64"),), self.precision, name)
+        inside = (index >= 0) & (index < size)
+        fallback = tirx.const(default, self.precision)
+        tensor = compute(index.axes, lambda at: tirx.if_then_else(inside.at(at), entries(index.at(at)), fallback))
+        return Field(tensor, index.axes, (index, inside, size), Source("table", name))
+
+    def result(self, value: Field) -> Field:
+        """`value` as an array of the kernel's type stores it."""
+        return encode(value, self.dtype)
+
+
+def position(axis: Axis) -> Field:
+    """The index along `axis`, as int32."""
+    return Field(compute((axis,), lambda at: tirx.Cast("int32", at[axis])), (axis,), (), Source("index"))
+
+
+def _reduce(source: Source, inputs: tuple[Field, ...], over: Axes, reducer: Any, term: Any) -> Field:
+    axes = tuple(dict.fromkeys(axis for value in inputs for axis in value.axes if axis not in over))
+    ranges = {axis: te.reduce_axis((tirx.const(0, "int64"), axis.extent), axis.name) for axis in over}
+    tensor = compute(axes, lambda at: reducer(term(at | ranges), axis=list(ranges.values())))
+    return Field(tensor, axes, inputs, source)
+
+
+def total(value: Field, over: Axes | None = None, needed: Field | None = None) -> Field:
+    """The float64 sum over some axes, by default all. Schedules add at most 24 terms in the type of `value`."""
+    return _reduce(
+        Source("sum", needed=needed), (value,), over or value.axes, te.sum, lambda at: value.at(at).astype("float64")
+    )
+
+
+def largest(value: Field, over: Axes, needed: Field | None = None) -> Field:
+    """The maximum of unsigned integers over some axes."""
+    return _reduce(Source("max", needed=needed), (value,), over, te.max, value.at)
+
+
+def product(left: Field, right: Field) -> Field:
+    """The matrix product over the axis that `left` ends with and `right` starts with."""
+    return _reduce(Source("product"), (left, right), left.axes[1:], te.sum, lambda at: left.at(at) * right.at(at))
+
+
+@dataclass(frozen=True)
+class Map:
+    """Visit each element of one axis, or of rows and columns: write `stores` and add up `sums`.
+
+    Stores are named by their array parameters, and one whose address is 0 is left out. Later steps may read the sums.
+    """
+
+    axes: Axes
+    stores: dict[str, Field] = field(default_factory=dict)
+    sums: tuple[Field, ...] = ()
+    #: Where this is 0 the step is skipped, and its sums are 0.
+    when: Size = 1
+    flush_subnormals: bool = False
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """Write single values. Where `require` is false, end the call with status 1 instead."""
+
+    stores: dict[str, Field] = field(default_factory=dict)
+    require: Field | None = None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Write `stores` over ``(outer, inner)``, which depend on reductions over the middle one of three `axes`."""
+
+    axes: Axes
+    stores: dict[str, Field]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Write `store`, an elementwise function of a `product`, to the array `name`.
+
+    Each factor is an array ``a`` with the integer parameter ``a_transposed``, which says that it is column-major.
+    """
+
+    name: str
+    store: Field
+
+
+Step: TypeAlias = Map | Scalars | Reduce | Matmul

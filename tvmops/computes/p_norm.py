@@ -1,0 +1,116 @@
+"""The p-norm and its gradient.
+
+The gradient needs the norm in full, even where it is not a normal number. So the forward pass hands it a *carried*
+norm, in the type of the arithmetic: the norm itself, or else its negative times 2⁻⁶⁴ (if large) or 2⁶⁴ (if small).
+"""
+
+from __future__ import annotations
+
+import math
+
+from tvmops.computes.field import Field, constant, is_nan, sqrt, where
+from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, total
+from tvmops.computes.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, with_sign_of
+
+_SHIFT = 64
+
+
+def _is_ordinary(magnitude: Field) -> Field:
+    return (magnitude > 0) & (magnitude < math.inf)
+
+
+def _peak(magnitude: Field, p: Field, over: Axes, needed: Field | None = None) -> Field:
+    """The largest magnitude for ``p > 0``, else the smallest. Comparing bits as integers lets a NaN win."""
+    form = FORMATS[magnitude.dtype]
+    flip = choose(p > 0, 0, -1, form.signed).view(form.unsigned)
+    offset = flip & (form.infinity_bits + 1)
+    key = largest((magnitude.view(form.unsigned) ^ flip) + offset, over, needed)
+    return ((key - offset) ^ flip).view(magnitude.dtype)
+
+
+def _results(graph: Graph, base: Field, factor: Field) -> dict[str, Field]:
+    """The outputs for the float64 norm ``base · factor²``, whose parts stay in range where it does not."""
+    form = FORMATS[graph.precision]
+    norm = base * factor * factor
+    scale = where(norm > form.largest, 2.0**-_SHIFT, choose(norm < form.smallest, 2.0**_SHIFT, 1, "float64"))
+    carried = where(scale.equals(1), norm, -(base * scale * factor * factor))
+    return {"norm": graph.result(norm), "carried": carried.astype(graph.precision), "exact": norm}
+
+
+def _small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
+    """For p of 2 or 3: the plain sum, and two more passes only where that overflowed or lost terms."""
+
+    def raised(value: Field) -> Field:
+        return value * value if graph.variant == "2" else value * value * value
+
+    plain = total(raised(magnitude), over)
+    floor = graph.integer("length").astype("float64") * (4 * FORMATS[graph.precision].smallest)
+    doubtful = (plain < floor) | plain.equals(math.inf)
+    peak = _peak(magnitude, p, over, doubtful)
+    rescaled = doubtful & _is_ordinary(peak)
+    powers = where(rescaled, total(raised(magnitude / peak), over, rescaled), plain)
+    root = sqrt(powers) if graph.variant == "2" else where(_is_ordinary(powers), power(powers, 1 / p), powers)
+    # Scaling by the peak comes last, so that the carried norm can shift it first.
+    return where(rescaled, peak.astype("float64"), root), where(rescaled, sqrt(root), 1)
+
+
+def _any_power(magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
+    """``peak · (Σ (|x| / peak)ᵖ)^(1/p)``, whose terms are at most 1."""
+    peak = _peak(magnitude, p, over)
+    terms = where(_is_ordinary(magnitude), exp2_of_product(p, *log2_of_ratio(magnitude, peak)), 0)
+    return peak.astype("float64"), where(_is_ordinary(peak), power(total(terms, over), 0.5 / p), 1)
+
+
+def forward(graph: Graph) -> list[Step]:
+    """The norm over the middle axis: rounded, carried, and in float64 for a further reduction."""
+    axes, p = graph.axes("outer length inner"), graph.number("p")
+    magnitude, over = abs(graph.array("x", axes)), axes[1:2]
+    factor = constant(1, "float64")
+    if graph.variant == "0":
+        base = total(where(magnitude > 0, 1, magnitude), over)
+    elif graph.variant == "1":
+        base = total(magnitude, over)
+    elif graph.variant == "extreme":
+        base = _peak(magnitude, p, over).astype("float64")
+    elif graph.variant == "general":
+        base, factor = _any_power(magnitude, p, over)
+    else:
+        base, factor = _small_power(graph, magnitude, p, over)
+    return [Reduce(axes, _results(graph, base, factor))]
+
+
+def settle(graph: Graph) -> list[Step]:
+    """The rounded and the carried form of float64 norms, which end a chain of reductions."""
+    axes = graph.axes("size")
+    results = _results(graph, graph.operand("exact", axes, "float64"), constant(1, "float64"))
+    return [Map(axes, {name: results[name] for name in ("norm", "carried")})]
+
+
+def gradient(graph: Graph) -> list[Step]:
+    """``grad_output · sign(x) · (|x| / norm)^(p-1)``, and 0 where x or the norm is 0."""
+    axes, real = graph.axes("size"), graph.precision
+    x, carried = graph.array("x", axes), graph.operand("carried", axes)
+    magnitude, norm = abs(x), abs(carried)
+
+    def by_shift(large: float, small: float, plain: float) -> Field:
+        return where(carried < 0, choose(carried < -1, large, small, real), plain)
+
+    scaled = magnitude * by_shift(2.0**-_SHIFT, 2.0**_SHIFT, 1)
+    if graph.variant in ("0", "1"):
+        slope = where(is_nan(x), x, int(graph.variant))
+    elif graph.variant == "extreme":
+        slope = where(scaled.equals(norm), 1 / graph.operand("ties", axes), where(is_nan(norm), norm, 0))
+    elif graph.variant == "general":
+        exponent = graph.number("p") - 1
+        whole, part = log2_of_ratio(magnitude, norm)
+        slope = exp2_of_product(exponent, whole + by_shift(-_SHIFT, _SHIFT, 0), part)
+        # With x or the norm infinite, the limit is 0 for one of them alone, except for a finite x where p < 1.
+        limit = where(magnitude < math.inf, choose(exponent > 0, 0, math.inf, real), 0)
+        limit = where(is_nan(magnitude - norm), math.nan, limit)
+        slope = where((magnitude < math.inf) & (norm < math.inf), slope, limit)
+    else:
+        slope = scaled / norm
+        slope = slope * slope if graph.variant == "3" else slope
+    vanishes = magnitude.equals(0) if graph.variant in ("0", "1") else magnitude.equals(0) | norm.equals(0)
+    upstream = graph.operand("grad_output", axes)
+    return [Map(axes, {"dx": graph.result(with_sign_of(x, where(vanishes, 0, slope)) * upstream)})]

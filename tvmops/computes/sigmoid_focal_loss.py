@@ -1,0 +1,53 @@
+"""The sigmoid focal loss and its gradient."""
+
+from __future__ import annotations
+
+from tvmops.computes.field import Field, at_least, fma, where
+from tvmops.computes.graph import Graph
+from tvmops.computes.sigmoid_loss import Labels, Terms, logistic, passes
+from tvmops.computes.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, power, times, with_sign_of
+
+
+def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field) -> Terms:
+    """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
+    gamma, parts = graph.number("gamma"), logistic(x)
+    s = where(hot, -x, x)
+    wrong = s > 0
+    error, confidence = where(wrong, parts.high, parts.low), where(wrong, parts.low, parts.high)
+    softplus = at_least(s, 0) + parts.tail
+    if graph.variant.endswith("square"):
+        focus = error * error
+    else:
+        # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
+        focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
+    slope = focus * fma(confidence * finite(softplus), gamma.astype(x.dtype), error)
+    return Terms(weight, focus * softplus, where(hot, -slope, slope))
+
+
+def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
+    """``error^γ · entropy``, as functions of |x| and of the label's mass on each side of the prediction."""
+    gamma, parts = graph.number("gamma"), logistic(x)
+    positive, rest = x.view(FORMATS[x.dtype].signed) >= 0, 1 - z
+    against, agreeing = where(positive, rest, z), where(positive, z, rest)
+    missed, doubt = against * parts.high, agreeing * parts.low
+    error, entropy = missed + doubt, parts.tail + times(against, parts.magnitude)
+    error_slope = (against - agreeing) * parts.high * parts.low
+    drift = finite(entropy) * error_slope * gamma.astype(x.dtype)
+    if graph.variant.endswith("square"):
+        focus, slope = error * error, error * fma(error, missed - doubt, drift)
+    else:
+        error = at_least(error, FORMATS[x.dtype].smallest)
+        focus = power(error, gamma)
+        slope = focus * (missed - doubt + drift / error)
+    return Terms(weight, times(focus, entropy), with_sign_of(x, slope))
+
+
+def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
+    positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
+    if labels.index is None:
+        return _dense_terms(graph, x, labels.target, fma(labels.target, positive, (1 - labels.target) * negative))
+    weight = where(labels.target, positive, negative) * graph.table("weight", labels.index, default=1)
+    return _class_terms(graph, x, labels.target, weight)
+
+
+forward, gradient, both = passes(_terms)

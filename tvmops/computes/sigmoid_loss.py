@@ -1,0 +1,120 @@
+"""What the sigmoid losses share: labels, weights, the divisor, and the three passes over the logits."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvmops.computes.field import Field, where
+from tvmops.computes.graph import Axes, Graph, Map, Scalars, Step, position, total
+from tvmops.computes.vector_math import choose, exp_of_minus, log1p, times
+
+
+class Logistic(NamedTuple):
+    """The parts that σ and softplus of ``±x`` are made of. None of them cancels or overflows."""
+
+    magnitude: Field
+    #: e^-|x|
+    decay: Field
+    #: σ(|x|), σ(-|x|) and sp(-|x|)
+    high: Field
+    low: Field
+    tail: Field
+
+
+def logistic(x: Field) -> Logistic:
+    """The parts of `x`."""
+    magnitude = abs(x)
+    decay = exp_of_minus(magnitude)
+    high = 1 / (1 + decay)
+    return Logistic(magnitude, decay, high, decay * high, log1p(decay))
+
+
+class Labels(NamedTuple):
+    """Dense labels, or class labels."""
+
+    #: The dense label, or whether this column is the row's class.
+    target: Field
+    #: The row's class. None for dense labels.
+    index: Field | None
+    ignored: Field
+    #: Where a class label is out of range.
+    invalid: Field | None
+
+
+class Terms(NamedTuple):
+    """A loss is ``coefficient · value``, and its derivative by the logit is ``coefficient · slope``."""
+
+    coefficient: Field | None
+    value: Field
+    slope: Field
+
+
+Formula = Callable[[Graph, Field, Labels], Terms]
+
+
+def _labels(graph: Graph, axes: Axes) -> Labels:
+    ignore_index, ignores = graph.integer("ignore_index"), graph.integer("ignores") > 0
+    if len(axes) == 1:
+        dense = graph.operand("labels", axes)
+        return Labels(dense, None, dense.equals(where(ignores, ignore_index.astype(dense.dtype), math.nan)), None)
+    index = graph.operand("labels", axes[:1], "int64")
+    ignored = index.equals(ignore_index) & ignores
+    invalid = ((index < 0) | (index > graph.integer("classes"))) & ~ignored
+    return Labels(index.astype("int32").equals(position(axes[1])), index, ignored, invalid)
+
+
+def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list[Step]:
+    real = graph.precision
+    axes = graph.axes("rows classes" if graph.variant.startswith("class") else "rows")
+    labels = _labels(graph, axes)
+    counted, normalizer = graph.integer("counted") > 0, graph.operand("normalizer", (), "float64")
+
+    # A first look at the labels alone, where the count or the range check must precede the first write.
+    kept = choose(labels.ignored, 0, 1, real)
+    count = total(kept)
+    steps: list[Step]
+    if labels.invalid is None:
+        steps = [Map(axes, sums=(count,), when="counted" if gradient else ("&&", "counted", "losses"))]
+    else:
+        faults = total(choose(labels.invalid, 1, 0, real))
+        steps = [Map(axes[:1], sums=(count, faults)), Scalars(require=faults.equals(0))]
+    divisor = where(counted, count, normalizer)
+    # A reduced loss over dense labels needs its count only at the end, and takes it on the way.
+    counts_late = labels.invalid is None and not gradient
+    void = divisor.equals(0) & ~(counted & graph.integer("losses").equals(0)) if counts_late else divisor.equals(0)
+    skipped = labels.ignored | void
+
+    terms = formula(graph, graph.array("logits", axes), labels)
+    weight = graph.operand("sample_weight", axes)
+    if terms.coefficient is not None:
+        weight = weight * terms.coefficient
+
+    stores: dict[str, Field] = {}
+    sums: tuple[Field, ...] = ()
+    scalars: dict[str, Field] = {}
+    if loss:
+        value = where(skipped, 0, times(weight, terms.value))
+        stores["losses"] = graph.result(value * where(void, 0, 1 / divisor).astype(real))
+        sums = (total(value), total(kept)) if counts_late else (total(value),)
+        final = where(counted, sums[1], normalizer) if counts_late else divisor
+        reduced = where(final.equals(0), 0, sums[0] / final)
+        scalars = {"reduced": reduced.astype("float64" if graph.dtype == "float64" else "float32"), "divisor": final}
+    if gradient:
+        if loss:
+            upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
+        else:
+            upstream = graph.operand("grad_output", axes) * (1 / divisor).astype(real)
+        stores["dlogits"] = graph.result(where(skipped, 0, weight * upstream * terms.slope))
+    steps.append(Map(axes, stores, sums, flush_subnormals=True))
+    return [*steps, Scalars(scalars)] if scalars else steps
+
+
+def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:
+    """The computes of the forward pass, of the gradient, and of both at once."""
+    return tuple(
+        functools.partial(_steps, formula, loss=loss, gradient=gradient)
+        for loss, gradient in ((True, False), (False, True), (True, True))
+    )

@@ -1,0 +1,17 @@
+"""The exceptions that tvmops raises. Only their common base, `Error`, is public."""
+
+
+class Error(Exception):
+    """Base of every exception that tvmops raises on purpose."""
+
+
+class BadValueError(Error, ValueError):
+    """An argument has a value, shape or layout that the operator cannot take."""
+
+
+class BadTypeError(Error, TypeError):
+    """An argument has a type that the operator cannot take."""
+
+
+class SetupError(Error, RuntimeError):
+    """The machine lacks something that is needed to build or run a kernel."""

@@ -1,0 +1,95 @@
+"""How the arrays of NumPy, PyTorch and other libraries come in, go out and get gradients."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tvmops.errors import BadTypeError, BadValueError
+from tvmops.frameworks import ndarray
+from tvmops.frameworks.array import Array
+from tvmops.frameworks.call import Call, Inputs
+
+_adapters: dict[type, Callable[[Any], Array]] = {np.ndarray: ndarray.wrap}
+_TENSORS = "tvmops.frameworks.tensor"
+
+
+def _convert(value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadTypeError("is a masked array, whose mask would be lost; expected a plain one, such as its filled()")
+    try:
+        values = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadValueError(
+            f"is a {type(value).__name__} that NumPy cannot convert ({error}); expected an array"
+        ) from error
+    if values.dtype.kind in "OSU":
+        raise BadTypeError(f"is {type(value).__name__} {value!r:.40}; expected an array of real numbers")
+    return ndarray.wrap(values)
+
+
+def _adapter(kind: type) -> Callable[[Any], Array]:
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        from tvmops.frameworks import tensor
+
+        return tensor.wrap
+    if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | np.generic):
+        from tvmops.frameworks import dlpack
+
+        return dlpack.wrap
+    return _convert
+
+
+def wrap(function: str, name: str, value: Any) -> Array:
+    """The argument `name` of `function`, as an `Array`."""
+    kind = type(value)
+    if kind not in _adapters:
+        _adapters[kind] = _adapter(kind)
+    try:
+        return _adapters[kind](value)
+    except (BadTypeError, BadValueError) as error:
+        raise type(error)(f"{function}: {name} {error}") from error.__cause__
+
+
+def is_tensor(array: Array) -> bool:
+    """Whether `array` is PyTorch's."""
+    return array.framework is sys.modules.get(_TENSORS)
+
+
+def autocast(array: Array, rule: str) -> Array:
+    """`array`, converted if PyTorch's autocast is on and would convert it."""
+    converted: Array = sys.modules[_TENSORS].autocast(array, rule) if is_tensor(array) else array
+    return converted
+
+
+def refuse_tracked(function: str, names: tuple[str, ...], inputs: Inputs) -> None:
+    """Raise if autograd expects a gradient for one of `inputs`."""
+    for name, value in zip(names, inputs, strict=True):
+        if type(value) is Array and value.tracked:
+            raise BadValueError(
+                f"{function}: {name} requires a gradient, which this function does not provide for it; "
+                "expected a detached tensor, or a call under torch.no_grad()"
+            )
+
+
+def run(call: Call, inputs: Inputs, out: Any) -> Any:
+    """The result of `call`, recorded by autograd if an input requires a gradient."""
+    for value in inputs:
+        if type(value) is Array and value.tracked:
+            break
+    else:
+        return call.forward(inputs, out)
+    refuse_tracked(call.name, call.inputs[call.differentiable :], inputs[call.differentiable :])
+    if out is not None:
+        raise BadValueError(f"{call.name}: out was given while an input requires a gradient; expected no out")
+    if not is_tensor(inputs[0]):
+        raise BadTypeError(
+            f"{call.name}: {call.inputs[0]} is not a tensor, so the result cannot carry the gradient "
+            "that another input requires; expected a tensor"
+        )
+    from tvmops.frameworks import autograd
+
+    return autograd.record(call, inputs)

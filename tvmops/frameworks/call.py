@@ -1,0 +1,32 @@
+"""`Call`: what autograd needs of an operator."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from tvmops.frameworks.array import Array
+
+#: The array arguments of a call. An optional one may be a plain number, or absent.
+Inputs: TypeAlias = Sequence[Any]
+
+
+class Call(abc.ABC):
+    """The checked options and shapes of one call. It holds none of the inputs, so that autograd decides their life."""
+
+    #: The function that the user called, for messages.
+    name: str
+    #: The names of the inputs. The first `differentiable` of them have a gradient.
+    inputs: tuple[str, ...]
+    differentiable = 1
+    #: Whether `backward` reads the inputs.
+    reads_inputs = True
+
+    @abc.abstractmethod
+    def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        """The user's result."""
+
+    @abc.abstractmethod
+    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+        """The gradients of the differentiable inputs, or None where one is not needed."""

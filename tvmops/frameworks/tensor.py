@@ -1,0 +1,88 @@
+"""PyTorch tensors. Imported only once the user has passed one."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, cast
+
+import torch
+from numpy.typing import NDArray
+from torch.autograd import forward_ad
+
+from tvmops import dtypes
+from tvmops.errors import BadTypeError, BadValueError
+from tvmops.frameworks.array import Array, Framework, Shape
+from tvmops.runtime import pool
+
+_SELF = cast(Framework, sys.modules[__name__])
+_TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, name)}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_grad_enabled = torch.is_grad_enabled
+
+
+def _refuse_unusual(tensor: Any) -> None:
+    if any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__):
+        raise BadTypeError("is a DTensor; expected a plain tensor, such as its to_local() or full_tensor()")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise BadTypeError(f"is a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
+    if not tensor.is_cpu:
+        raise BadValueError(f"is on {tensor.device}; expected the CPU, since llvm is the only target of this version")
+    if tensor.dtype not in _NAMES:
+        raise BadTypeError(f"holds {tensor.dtype}; expected real numbers")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BadTypeError(f"is a {type(tensor).__name__}, which handles its own operations; expected a plain tensor")
+
+
+def wrap(tensor: Any) -> Array:
+    """`tensor` as an `Array`."""
+    dtype = _NAMES.get(tensor.dtype, "")
+    if not (dtype and type(tensor) in _PLAIN and tensor.is_cpu):
+        _refuse_unusual(tensor)
+    try:
+        address, shape = tensor.data_ptr(), tuple(tensor.shape)
+    except RuntimeError as error:
+        _refuse_unusual(tensor)
+        raise BadTypeError("has no memory of its own, as under torch.func; expected a plain tensor") from error
+    if not address and 0 not in shape:
+        raise BadValueError("has no memory behind it; expected a tensor that holds its values")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
+    ready = tensor.is_contiguous() and not tensor.is_neg() and not address % dtypes.ITEMSIZE[dtype]
+    return Array(_SELF, tensor, shape, dtype, address if ready else None, tensor.requires_grad and _grad_enabled())
+
+
+def view(array: Array) -> NDArray[Any]:
+    # Through DLPack, because Tensor.numpy() would leave the user's tensor unable to be resized.
+    from tvmops.frameworks import dlpack
+
+    return dlpack.wrap(array.owner.detach().resolve_neg()).view()
+
+
+def empty(shape: Shape, dtype: str, like: Array) -> Array:
+    size = math.prod(shape) * dtypes.ITEMSIZE[dtype]
+    if size < pool.SMALLEST or not pool.limit():
+        tensor = torch.empty(shape, dtype=_TYPES[dtype], device=_CPU)
+    else:
+        # Not as a view, which autograd would not let the user change in place.
+        storage = torch.from_numpy(pool.empty(size)).untyped_storage()
+        tensor = torch.empty(0, dtype=_TYPES[dtype], device=_CPU).set_(storage, 0, shape)
+    return Array(_SELF, tensor, shape, dtype, tensor.data_ptr())
+
+
+def result(array: Array) -> Any:
+    return array.owner
+
+
+def mark_written(array: Array) -> None:
+    if not array.owner.is_inference():
+        torch.autograd.graph.increment_version(array.owner)
+
+
+def autocast(array: Array, rule: str) -> Array:
+    """`array` as autocast hands it to an operator that runs in "float32", or in the "lower" precision."""
+    if array.dtype not in ("float32", *dtypes.HALVES) or not torch.is_autocast_enabled("cpu"):
+        return array
+    return wrap(array.owner.to(torch.float32 if rule == "float32" else torch.get_autocast_dtype("cpu")))

@@ -1,0 +1,125 @@
+"""Checks of arguments. Each message names the function, the argument, what came and what was expected."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tvmops import dtypes, frameworks
+from tvmops.errors import BadTypeError, BadValueError
+from tvmops.frameworks.array import Array, Shape, Slots, constant
+from tvmops.runtime import kernels
+
+
+def bad_value(function: str, name: str, came: str, expected: str) -> BadValueError:
+    """The error to raise for an argument's value or shape."""
+    return BadValueError(f"{function}: {name} {came}; expected {expected}")
+
+
+def bad_type(function: str, name: str, came: str, expected: str) -> BadTypeError:
+    """The error to raise for an argument's type."""
+    return BadTypeError(f"{function}: {name} {came}; expected {expected}")
+
+
+def _describe(value: Any) -> str:
+    return "is None" if value is None else f"is {type(value).__name__} {value!r:.40}"
+
+
+def number(function: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A real number from `low` to `high`."""
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise bad_type(function, name, _describe(value), "a number")
+        try:
+            value = float(value)
+        except OverflowError:
+            raise bad_value(function, name, "is too large", "a number that fits float64") from None
+    if not low <= value <= high:
+        limits = "" if low == -math.inf else f" from {low:g} to {high:g}" if high < 1e308 else f", finite and ≥ {low:g}"
+        raise bad_value(function, name, f"is {value!r}", f"a number{limits}")
+    return float(value)
+
+
+def integer(function: str, name: str, value: Any) -> int:
+    """An integer that fits int64."""
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
+        raise bad_type(function, name, _describe(value), "an integer")
+    if not -(2**63) <= value < 2**63:
+        raise bad_value(function, name, f"is {value}", "an integer that fits int64")
+    return int(value)
+
+
+def flag(function: str, name: str, value: Any) -> bool:
+    """True or False, or 1 or 0."""
+    if type(value) is not bool and not (isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1)):
+        raise bad_type(function, name, _describe(value), "True or False")
+    return bool(value)
+
+
+def choice(function: str, name: str, value: Any, choices: Collection[str]) -> str:
+    """One of some words."""
+    if not (isinstance(value, str) and value in choices):
+        raise bad_value(function, name, f"is {value!r:.40}", "one of " + ", ".join(map(repr, choices)))
+    return value
+
+
+def target(function: str, value: Any) -> str:
+    """The target to run on."""
+    if value is None:
+        return "llvm"
+    if choice(function, "target", value, kernels.TARGETS) not in kernels.BACKENDS:
+        raise bad_value(
+            function, "target", f"is {value!r}, which this version lacks", " or ".join(map(repr, kernels.BACKENDS))
+        )
+    return str(value)
+
+
+def floats(function: str, name: str, value: Any) -> Array:
+    """An array of a float type."""
+    array = frameworks.wrap(function, name, value)
+    if array.dtype not in dtypes.PRECISION:
+        raise bad_type(function, name, f"holds {array.dtype}", "float32, float16, bfloat16 or float64")
+    return array
+
+
+def operand(function: str, name: str, value: Any) -> Array | float:
+    """A plain number, or an array of any type."""
+    return (
+        number(function, name, value)
+        if type(value) in (float, int) and value == value
+        else frameworks.wrap(function, name, value)
+    )
+
+
+def single(function: str, name: str, value: Any) -> Array | float:
+    """A plain number, or an array with one element."""
+    given = operand(function, name, value)
+    if isinstance(given, Array) and given.size != 1:
+        raise bad_value(function, name, f"has shape {given.shape}", "a number, or an array with one element")
+    return given
+
+
+def broadcasts(function: str, name: str, value: Array | float, shape: Shape) -> None:
+    """Raise unless `value` broadcasts to `shape` without enlarging it."""
+    if isinstance(value, Array) and value.shape != shape:
+        pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+        if len(value.shape) > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+            raise bad_value(function, name, f"has shape {value.shape}", f"one that broadcasts to {shape}")
+
+
+def grad_output(function: str, value: Any, shape: Shape) -> Array | float:
+    """The upstream gradient of a result of `shape`."""
+    if not shape:
+        return single(function, "grad_output", value)
+    given = operand(function, "grad_output", value)
+    broadcasts(function, "grad_output", given, shape)
+    return given
+
+
+def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> Slots:
+    """The slots of a checked operand."""
+    return value.operand(shape, read_as) if isinstance(value, Array) else constant(value)

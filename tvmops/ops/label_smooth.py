@@ -1,0 +1,77 @@
+"""Label smoothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvmops import dtypes, frameworks
+from tvmops.frameworks.array import Array
+from tvmops.frameworks.call import Call, Inputs
+from tvmops.ops import checks
+from tvmops.ops.output import Output
+from tvmops.runtime.kernels import kernel
+from tvmops.runtime.spec import Entry, Kind, params
+
+_SHARED = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "epsilon"))
+ENTRIES = _FORWARD, _GRADIENT = (
+    Entry("label_smooth", "forward", (*_SHARED, *params(Kind.OPERAND, "x prior"), *params(Kind.ARRAY, "smoothed"))),
+    Entry("label_smooth", "gradient", (*_SHARED, *params(Kind.OPERAND, "grad_output"), *params(Kind.ARRAY, "dx"))),
+)
+
+
+class _Smooth(Call):
+    inputs = ("x", "prior_dist")
+    reads_inputs = False
+
+    def __init__(self, name: str, epsilon: Any, target: Any) -> None:
+        self.name, self.target = name, checks.target(name, target)
+        self.epsilon = checks.number(name, "epsilon", epsilon, 0, 1)
+
+    def launch(self, entry: Entry, inputs: Inputs, out: Any) -> Any:
+        first = inputs[0]
+        dtype = first.dtype if first.dtype in dtypes.FLOATS else "float32"
+        result = Output(self.name, first, first.shape, dtype, out, inputs, first)
+        operands = [slot for value in inputs for slot in checks.slots(value, first.shape)]
+        kernel(entry, self.target, dtype, dtypes.PRECISION[dtype])(first.size, self.epsilon, *operands, result.address)
+        return result.deliver()
+
+    def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        return self.launch(_FORWARD, inputs, out)
+
+    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+        return (self.launch(_GRADIENT, (grad_output,), None),)
+
+
+def label_smooth(
+    x: Any, prior_dist: Any = None, *, epsilon: float = 0.1, target: str | None = None, out: Any = None
+) -> Any:
+    """``(1-ε)·x + ε·prior``, in the shape of x.
+
+    `prior_dist` broadcasts to x, and is ``1 / x.shape[-1]`` by default. Integer or bool labels give float32.
+
+    >>> label_smooth([[0, 1, 0, 0]], epsilon=0.2)
+    array([[0.05, 0.85, 0.05, 0.05]], dtype=float32)
+    """
+    call = _Smooth("label_smooth", epsilon, target)
+    labels = frameworks.wrap(call.name, "x", x)
+    if prior_dist is not None:
+        prior = checks.operand(call.name, "prior_dist", prior_dist)
+        checks.broadcasts(call.name, "prior_dist", prior, labels.shape)
+    elif labels.shape:
+        prior = 1 / max(labels.shape[-1], 1)
+    else:
+        raise checks.bad_value(call.name, "x", "has no axes", "a last axis of classes, or a prior_dist")
+    return frameworks.run(call, (labels, prior), out)
+
+
+def label_smooth_grad(grad_output: Any, *, epsilon: float = 0.1, target: str | None = None, out: Any = None) -> Any:
+    """The gradient of `label_smooth` by x: ``(1-ε)·grad_output``.
+
+    >>> label_smooth_grad([1.0, -2.0], epsilon=0.25)
+    array([ 0.75, -1.5 ])
+    """
+    call = _Smooth("label_smooth_grad", epsilon, target)
+    inputs = (frameworks.wrap(call.name, "grad_output", grad_output),)
+    frameworks.refuse_tracked(call.name, ("grad_output",), inputs)
+    return call.launch(_GRADIENT, inputs, out)

@@ -1,0 +1,223 @@
+"""The p-norm over some axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops import dtypes, frameworks
+from tvmops.frameworks import ndarray
+from tvmops.frameworks.array import Array, Shape
+from tvmops.frameworks.call import Call, Inputs
+from tvmops.ops import checks
+from tvmops.ops.output import Output
+from tvmops.runtime.kernels import kernel
+from tvmops.runtime.spec import Entry, Kind, params
+
+_SPECIAL = {0.0: "0", 1.0: "1", 2.0: "2", 3.0: "3", math.inf: "extreme", -math.inf: "extreme"}
+_VARIANTS, _WIDE = (*dict.fromkeys(_SPECIAL.values()), "general"), ("general",)
+_P, _SIZE = params(Kind.NUMBER, "p"), params(Kind.INTEGER, "size")
+ENTRIES = _FORWARD, _GRADIENT, _SETTLE = (
+    Entry(
+        "p_norm",
+        "forward",
+        (*params(Kind.INTEGER, "outer length inner"), *_P, *params(Kind.ARRAY, "x norm carried exact")),
+        _VARIANTS,
+        _WIDE,
+    ),
+    Entry(
+        "p_norm",
+        "gradient",
+        (*_SIZE, *_P, *params(Kind.OPERAND, "carried grad_output ties"), *params(Kind.ARRAY, "x dx")),
+        _VARIANTS,
+        _WIDE,
+    ),
+    Entry(
+        "p_norm", "settle", (*_SIZE, *params(Kind.OPERAND, "exact"), *params(Kind.ARRAY, "norm carried")), _WIDE, _WIDE
+    ),
+)
+
+#: The root multiplies a sum's error by 1/p, and the gradient a norm's by p. Outside this range of |p|, float32
+#: arithmetic would not do.
+_NARROW_POWERS = (0.5, 256.0)
+#: Beyond these, float64 cannot tell the norm from that at the limit, or the exponents would overflow.
+_POWER_LIMITS = (1e-300, 1e14)
+
+
+def _axes(function: str, axis: Any, shape: Shape) -> set[int]:
+    rank = len(shape)
+    if axis is None:
+        return set(range(rank))
+    given = [checks.integer(function, "axis", one) for one in (axis if isinstance(axis, tuple | list) else (axis,))]
+    if not all(-rank <= one < rank for one in given):
+        raise checks.bad_value(
+            function,
+            "axis",
+            f"is {axis}",
+            f"axes from {-rank} to {rank - 1}, as x has shape {shape}" if rank else "None, as x has no axes",
+        )
+    axes = {one % rank for one in given}
+    if len(axes) < len(given):
+        raise checks.bad_value(function, "axis", f"is {axis}", "each axis at most once")
+    return axes
+
+
+def _views(shape: Shape, axes: set[int]) -> list[Shape]:
+    """The ``(outer, length, inner)`` of one reduction for each run of adjacent axes, the longest run first."""
+    sizes, views = list(shape), []
+    present = (axis for axis, size in enumerate(shape) if size != 1)
+    runs = [list(run) for reduced, run in itertools.groupby(present, axes.__contains__) if reduced]
+    for run in sorted(runs, key=lambda run: -math.prod(shape[axis] for axis in run)):
+        first, end = run[0], run[-1] + 1
+        views.append((math.prod(sizes[:first]), math.prod(sizes[first:end]), math.prod(sizes[end:])))
+        sizes[first:end] = [1] * (end - first)
+    return views or [(1, 1, math.prod(shape))]
+
+
+class _Norm(Call):
+    inputs = ("x",)
+    #: The norm as the gradient reads it; see ``tvmops.computes.p_norm``.
+    carried: Array | None = None
+
+    def prepare(self, name: str, x: Any, p: Any, axis: Any, keepdims: Any, ties: Any, target: Any) -> Array:
+        self.name, self.target = name, checks.target(name, target)
+        array, self.p = checks.floats(name, "x", x), checks.number(name, "p", p)
+        self.split = checks.choice(name, "ties", ties, ("all", "split")) == "split" and math.isinf(self.p)
+        self.dtype, self.variant = array.dtype, _SPECIAL.get(self.p, "general")
+        self.precision = dtypes.PRECISION[self.dtype]
+        if self.variant == "general":
+            self.p = math.copysign(min(max(abs(self.p), _POWER_LIMITS[0]), _POWER_LIMITS[1]), self.p)
+            if not _NARROW_POWERS[0] <= abs(self.p) <= _NARROW_POWERS[1]:
+                self.precision = "float64"
+        axes = _axes(name, axis, array.shape)
+        if self.p < 0 and any(array.shape[one] == 0 for one in axes):
+            raise checks.bad_value(
+                name, "x", f"of shape {array.shape} is empty along a reduced axis", "elements, as p < 0"
+            )
+        self.views = _views(array.shape, axes)
+        self.kept = tuple(1 if one in axes else size for one, size in enumerate(array.shape))
+        dropped = tuple(size for one, size in enumerate(array.shape) if one not in axes)
+        self.shape = self.kept if checks.flag(name, "keepdims", keepdims) else dropped
+        return array
+
+    def _chain(self, x: int, p: float, variant: str, precision: str) -> Array:
+        """The float64 norm, as a norm of norms."""
+        dtype = self.dtype
+        for outer, length, inner in self.views:
+            exact = ndarray.empty((outer * inner,), "float64")
+            kernel(_FORWARD, self.target, dtype, precision, variant)(
+                outer, length, inner, p, x, 0, 0, exact.contiguous()
+            )
+            held, x, dtype, precision = exact, exact.contiguous(), "float64", "float64"
+            # Counts of non-zeros add up.
+            p, variant = (1.0, "1") if variant == "0" else (p, variant)
+        return held
+
+    def _reduce(self, x: int, norm: int, carry: bool) -> None:
+        self.carried = ndarray.empty(self.kept, self.precision) if carry and self.variant not in ("0", "1") else None
+        carried = self.carried.contiguous() if self.carried else 0
+        if not norm and not carried:
+            return
+        if len(self.views) == 1:
+            run = kernel(_FORWARD, self.target, self.dtype, self.precision, self.variant)
+            run(*self.views[0], self.p, x, norm, carried, 0)
+        else:
+            exact = self._chain(x, self.p, self.variant, self.precision)
+            settle = kernel(_SETTLE, self.target, self.dtype, self.precision)
+            settle(exact.size, *exact.operand(exact.shape), norm, carried)
+
+    def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        norm = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
+        self._reduce(inputs[0].contiguous(), norm.address, for_backward)
+        return norm.deliver()
+
+    def gradient(self, upstream: Array | float, x: Array, out: Any) -> Any:
+        dx = Output(self.name, x, x.shape, self.dtype, out, (x, upstream, self.carried))
+        values, run = x.contiguous(), kernel(_GRADIENT, self.target, self.dtype, self.precision, self.variant)
+        if self.carried is None:
+            self._reduce(values, 0, carry=True)
+        carried, one = checks.slots(self.carried or 1.0, x.shape, self.kept), checks.slots(1.0, ())
+        ties: Array | float = 1.0
+        if self.split:
+            # The gradient of the plain sum marks the ties, so its count of non-zeros is theirs.
+            run(x.size, self.p, *carried, *one, *one, values, dx.address)
+            ties = self._chain(dx.address, 0.0, "0", self.precision)
+        slots = (*checks.slots(upstream, x.shape, self._aligned(upstream)), *checks.slots(ties, x.shape, self.kept))
+        run(x.size, self.p, *carried, *slots, values, dx.address)
+        return dx.deliver()
+
+    def _aligned(self, upstream: Array | float) -> Shape:
+        """The shape of `upstream`, which broadcasts to the result, with the reduced axes put back."""
+        if not isinstance(upstream, Array) or upstream.size == 1:
+            return ()
+        padded = (1,) * (len(self.shape) - len(upstream.shape)) + upstream.shape
+        sizes = (own for own, size in zip(padded, self.shape, strict=True) if size != 1)
+        return tuple(1 if size == 1 else next(sizes) for size in self.kept)
+
+    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+        return (self.gradient(grad_output, inputs[0], None),)
+
+    def offer(self, norm: Any) -> None:
+        """Use the forward result in the gradient, unless it is too coarse or has left the normal numbers."""
+        given = checks.floats(self.name, "norm", np.float64(norm) if type(norm) is int else norm)
+        frameworks.refuse_tracked(self.name, ("norm",), (given,))
+        if given.shape not in (self.shape, self.kept):
+            raise checks.bad_value(self.name, "norm", f"has shape {given.shape}", f"{self.shape}, that of the result")
+        if given.dtype == self.dtype == self.precision and given.size:
+            values, limits = given.view(), np.finfo(self.dtype)
+            if limits.tiny <= values.min() and values.max() <= limits.max:
+                self.carried = given
+
+
+def p_norm(
+    x: Any,
+    p: float = 2.0,
+    *,
+    axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
+    ties: str = "all",
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """``(Σ|x|ᵖ)^(1/p)`` over `axis`, by default over the whole array. Nothing overflows or underflows on the way.
+
+    p = 0 counts the non-zeros, and p = ±inf gives the largest or smallest |x|. There, the gradient goes in full to
+    every tie (``ties="all"``) or is shared among them (``"split"``).
+
+    >>> p_norm(np.array([[3e20, 4e20], [0, 1]], np.float32), axis=1)
+    array([5.e+20, 1.e+00], dtype=float32)
+    """
+    call = _Norm()
+    return frameworks.run(call, (call.prepare("p_norm", x, p, axis, keepdims, ties, target),), out)
+
+
+def p_norm_grad(
+    grad_output: Any,
+    x: Any,
+    p: float = 2.0,
+    *,
+    axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
+    ties: str = "all",
+    norm: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of `p_norm`: ``grad_output · sign(x) · (|x| / norm)^(p-1)``, and 0 where x or the norm is 0.
+
+    `grad_output` is a number, or broadcasts to the norm. `norm` is the forward result, which saves a pass over x.
+
+    >>> p_norm_grad(1.0, [3.0, -4.0])
+    array([ 0.6, -0.8])
+    """
+    call = _Norm()
+    array = call.prepare("p_norm_grad", x, p, axis, keepdims, ties, target)
+    upstream = checks.grad_output(call.name, grad_output, call.shape)
+    frameworks.refuse_tracked(call.name, ("grad_output", "x"), (upstream, array))
+    if norm is not None:
+        call.offer(norm)
+    return call.gradient(upstream, array, out)

@@ -1,0 +1,151 @@
+"""Compiled libraries on disk.
+
+An entry is the folder ``kernels/<name>-<key>``, holding one file that is named after its own checksum. A file that
+does not match its name is a miss, so a damaged library is never loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from tvmops.errors import SetupError
+
+T = TypeVar("T")
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCE_FOLDERS = ("computes", "compiler", "runtime", "schedules")
+_ENTRY_NAME = re.compile(r"(.+)-[0-9a-f]{24}")
+_LOCK_SECONDS = 60
+_unusable: set[Path] = set()
+
+
+class Stored(NamedTuple):
+    """One entry of the cache."""
+
+    name: str
+    folder: Path
+    size: int
+    modified: float
+
+
+def directory() -> Path:
+    """The cache's folder, which may not exist yet."""
+    if chosen := os.environ.get("TVMOPS_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("tvmops", appauthor=False)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def source_digest(package: Path) -> str:
+    """A checksum of the sources under `package` that generated code depends on."""
+    files = [package / "dtypes.py"]
+    for folder in _SOURCE_FOLDERS:
+        files += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c"))
+    return _digest(b"\0".join(path.name.encode() + b"\0" + path.read_bytes() for path in files))
+
+
+@functools.cache
+def _fingerprint() -> tuple[str, ...]:
+    import platform
+    from importlib import metadata
+
+    try:
+        tvm_version = metadata.version("apache-tvm")
+    except metadata.PackageNotFoundError:
+        tvm_version = "absent"
+    return source_digest(_PACKAGE), tvm_version, platform.system(), platform.machine(), *platform.libc_ver()
+
+
+def _load_stored(folder: Path, load: Callable[[Path], T]) -> T | None:
+    with contextlib.suppress(OSError):
+        for path in folder.glob("*.so"):
+            if _digest(path.read_bytes()) == path.stem:
+                return load(path)
+    return None
+
+
+def _write(folder: Path, library: bytes) -> Path:
+    path = folder / f"{_digest(library)}.so"
+    partial = folder / f"{os.urandom(8).hex()}.partial"
+    try:
+        partial.write_bytes(library)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """Let one process build an entry while the others wait. Writes are atomic, so going ahead without is safe."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
+        yield
+
+
+def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T]) -> T:
+    """Load the library that the `repr` of `identity` stands for, building and storing it first if need be."""
+    root = directory()
+    folder = root / "kernels" / f"{name}-{_digest(repr((identity, _fingerprint())).encode())}"
+    if (loaded := _load_stored(folder, load)) is not None:
+        return loaded
+    with _turn(folder):
+        if (loaded := _load_stored(folder, load)) is not None:
+            return loaded
+        library = build()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            return load(_write(folder, library))
+        except OSError as error:
+            if root not in _unusable:
+                _unusable.add(root)
+                warnings.warn(
+                    f"tvmops cannot keep kernels in {root} ({error}), so every process will compile them again; "
+                    "set TVMOPS_CACHE_DIR to a folder that can be written",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+    try:
+        with tempfile.TemporaryDirectory(prefix="tvmops-") as temporary:
+            return load(_write(Path(temporary), library))
+    except OSError as error:
+        raise SetupError(f"cannot load {name} from {root} or from a temporary folder: {error}") from error
+
+
+def entries() -> list[Stored]:
+    """What the cache holds. Files that tvmops did not put there are passed over."""
+    found = []
+    for folder in sorted((directory() / "kernels").glob("*")):
+        if (match := _ENTRY_NAME.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink():
+            with contextlib.suppress(FileNotFoundError):
+                size = sum(path.stat().st_size for path in folder.glob("*.so"))
+                found.append(Stored(match[1], folder, size, folder.stat().st_mtime))
+    return found
+
+
+def clear() -> list[Stored]:
+    """Delete every entry, and return what was deleted."""
+    stored = entries()
+    for entry in stored:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(entry.folder)
+    return stored

@@ -1,0 +1,102 @@
+"""What this machine's CPU can run, and how many threads a call may use."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import platform
+import sys
+from pathlib import Path
+
+from tvmops.errors import BadValueError, SetupError
+
+MAX_THREADS = 1024
+
+# The levels of the x86-64 psABI, with the flags that each adds, as Linux names them.
+_X86_LEVELS = {
+    "x86-64-v2": "cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    fields = {}
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            for line in lines:
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        pass
+    return fields
+
+
+def cpu_name() -> str:
+    """The CPU's name, for people."""
+    return _cpuinfo().get("model name") or platform.processor() or platform.machine()
+
+
+def x86_levels(flags: str) -> list[str]:
+    """The x86-64 levels that a CPU with these flags runs, best last."""
+    levels = ["x86-64"]
+    for level, needed in _X86_LEVELS.items():
+        if not set(needed.split()) <= set(flags.split()):
+            break
+        levels.append(level)
+    return levels
+
+
+def architectures() -> list[str]:
+    """The instruction sets that this CPU runs, best last.
+
+    They come from the CPU's flags and not from its model, because a hypervisor may switch features off.
+    """
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        return ["aarch64"]
+    if machine in ("x86_64", "amd64"):
+        return x86_levels(_cpuinfo().get("flags", ""))
+    raise SetupError(f"tvmops has kernels for x86-64 and aarch64, but this machine is {machine}")
+
+
+@functools.cache
+def usable_cpus() -> int:
+    """The CPUs that this process may use, within its affinity mask and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        pass
+    return min(count, MAX_THREADS)
+
+
+@functools.cache
+def requested_threads() -> int:
+    """The value of ``TVMOPS_NUM_THREADS``, or 0 where it is not set."""
+    text = os.environ.get("TVMOPS_NUM_THREADS", "").strip()
+    if text and not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise BadValueError(f"TVMOPS_NUM_THREADS is {text!r}; expected a whole number from 1 to {MAX_THREADS}")
+    return int(text or 0)
+
+
+def thread_count() -> int:
+    """How many threads the next call may use."""
+    if requested := requested_threads():
+        return requested
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return min(torch_threads(), MAX_THREADS) if torch_threads else usable_cpus()
+
+
+def is_forked() -> bool:
+    """Whether this process came from a fork with no exec, even one that happened before tvmops was imported."""
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+    except OSError:
+        return False
+    return bool(flags & 0x40)  # PF_FORKNOEXEC, see proc_pid_stat(5)

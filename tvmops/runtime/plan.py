@@ -1,0 +1,40 @@
+"""A plan: what an entry does with its kernels, as plain data that any target can compile or interpret."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+#: A constant, the name of a slot, or ``(operation, *operands)``. The operations are ``+ - * / % min max``,
+#: the comparisons, ``&& || !`` and the choice ``?``, all on 64-bit integers that are not negative.
+Size: TypeAlias = "int | str | tuple[Size, ...]"
+
+#: Slots that the launcher fills, ahead of the entry's parameters.
+HEADER = ("launcher", "threads", "workspace")
+
+#: A derived slot that starts as 0. A kernel that sets it ends the plan, and the entry returns its value.
+STATUS = "status"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run `kernel` once for each task, in any order."""
+
+    kernel: str
+    #: 0 skips the launch, which is how a plan picks a regime.
+    tasks: Size
+    #: Bytes of private memory that a task needs.
+    scratch: int
+    #: Whether subnormal results may become 0, which spares some CPUs a slow path.
+    flush_subnormals: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels read a frame of 8-byte slots: the header, the entry's parameters, then the derived sizes."""
+
+    slots: tuple[str, ...]
+    derived: tuple[tuple[str, Size], ...]
+    #: Bytes shared by all launches of one call.
+    workspace: Size
+    launches: tuple[Launch, ...]
