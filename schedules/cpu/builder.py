@@ -186,6 +186,12 @@ class Function:
     def memory(self, address: Expr, dtype: str) -> Memory:
         return Memory(self, address, dtype)
 
+    def stack_bytes(self, count: int) -> Expr:
+        """The address of `count` bytes on the stack."""
+        buffer = tirx.decl_buffer((count // 8,), "int64", "stack", layout=None)
+        self.allocations.append(tirx.AllocBuffer(buffer))
+        return tirx.reinterpret("int64", tirx.address_of(tirx.BufferLoad(buffer, [0])))
+
     def call(self, name: str, *arguments: Expr) -> None:
         """Call another function."""
         self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *map(index, arguments))))

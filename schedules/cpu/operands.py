@@ -19,11 +19,13 @@ from tvmops.schedules.cpu.builder import (
     Memory,
     convert,
     greatest,
+    index,
     least,
     pick,
     quotient,
     remainder,
     spread,
+    zeros,
 )
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.vectorise import Vectors, name_of
@@ -46,24 +48,49 @@ def repeat_items(
             write(at, at - origin)
 
 
-def _write_convert(program: Program, dtype: str, f: Function) -> None:
-    """Convert `count` elements from the one at `first`, in whole vectors. The array ends at element `size`."""
-    address, code, first, count, size, to = f.parameters
-    lanes, converted = program.machine.lanes("float32"), f.memory(to, dtype)
+def _by_type(
+    f: Function, code: Expr, dtype: str, lanes: int, write: Callable[[str, Callable[[Expr], Expr]], None]
+) -> None:
+    """A branch for each type that converts to `dtype`. `write` gets its stored type and the conversion of a vector."""
     for given in dtypes.INTEGERS if dtype == "int64" else dtypes.ALL:
         stored = placeholder((), stored_as(given), Source("array"))
-        value = decode(stored, given, dtype)
         with f.when(code == dtypes.CODE[given]):
-            source, done = f.memory(address, stored.dtype), f.cell(0)
-            whole = f.let(least(count, size - first - lanes + 1))
-            with f.repeat_while(done.value < whole):
-                vector = source.load(first + done.value, lanes)
-                converted.store(done.value, Vectors(f, lanes, {stored: vector}.get)[value])
-                done.set(done.value + lanes)
-            # The bound, though implied, stops LLVM from vectorising this remainder as well.
-            with f.loop(0, least(count - done.value, lanes - 1)) as lane:
-                element = source.load(first + done.value + lane)
-                converted.store(done.value + lane, Vectors(f, 1, {stored: element}.get)[value])
+            write(stored.dtype, functools.partial(_decoded, f, lanes, stored, decode(stored, given, dtype)))
+
+
+def _decoded(f: Function, lanes: int, stored: Field, value: Field, vector: Expr) -> Expr:
+    return Vectors(f, lanes, {stored: vector}.get)[value]
+
+
+def _write_convert(lanes: int, dtype: str, f: Function) -> None:
+    """Convert `count` elements in whole vectors. `step` is `lanes`: given at run time, it keeps LLVM from unrolling
+    thirteen loops, which would double the time to compile."""
+    address, code, count, to, step = f.parameters
+
+    def write(stored: str, decoded: Callable[[Expr], Expr]) -> None:
+        source, converted = f.memory(address, stored), f.memory(to, dtype)
+        with f.loop(0, count, step) as at:
+            converted.store(at, decoded(source.load(at, lanes)))
+
+    _by_type(f, code, dtype, lanes, write)
+
+
+def _convert_run(program: Program, f: Function, operand: Operand, first: Expr, count: Expr, to: Memory) -> None:
+    """Convert `count` elements of the operand, from the one at `first`, without reading past its end."""
+    lanes = program.machine.lanes("float32")
+    write = functools.partial(_write_convert, lanes, to.dtype)
+    name = program.helper(f"convert_{to.dtype}", "address code count to step", write)
+    shifts = sum((dtypes.ITEMSIZE[given].bit_length() - 1) << 2 * code for given, code in dtypes.CODE.items())
+    shift = f.let((index(shifts) >> 2 * operand.code) & 3)
+    left = f.let(operand.outer * operand.inner - first)
+    whole = f.let(pick(count + lanes <= left, count, count - remainder(count, lanes)))
+    f.call(name, operand.address + (first << shift), operand.code, whole, to.address, lanes)
+    with f.when(whole < count):
+        last = f.memory(f.stack_bytes(8 * lanes), "uint8")
+        last.store(0, zeros("uint8", 8 * lanes))
+        source = f.memory(operand.address + ((first + whole) << shift), "uint8")
+        f.call("memcpy", last.address, source.address, (count - whole) << shift)
+        f.call(name, last.address, operand.code, 1, to.address_of(whole), lanes)
 
 
 def _write_stage(program: Program, dtype: str, f: Function) -> None:
@@ -77,8 +104,6 @@ def _write_stage(program: Program, dtype: str, f: Function) -> None:
             staged.store(at, value)
         f.leave()
 
-    conversion = functools.partial(_write_convert, program, dtype)
-    convert_run = program.helper(f"convert_{dtype}", "address code first count size to", conversion)
     inner, repeat = operand.inner, operand.inner_repeat
     first, skip = f.let(quotient(start, repeat)), f.let(remainder(start, repeat))
     wanted = f.let(quotient(skip + count + repeat - 1, repeat))
@@ -88,9 +113,7 @@ def _write_stage(program: Program, dtype: str, f: Function) -> None:
     row = f.cell(remainder(quotient(period, operand.outer_repeat), operand.outer))
     with f.repeat_while(done.value < wanted):
         run, origin = f.let(least(inner - column.value, wanted - done.value)), f.let(done.value)
-        source = row.value * inner + column.value
-        size = operand.outer * inner
-        f.call(convert_run, operand.address, operand.code, source, run, size, items.address_of(origin))
+        _convert_run(program, f, operand, f.let(row.value * inner + column.value), run, items.from_element(origin))
         done.set(origin + run)
         column.set(0)
         turn.set(turn.value + 1)
@@ -155,6 +178,21 @@ class Reader:
         return Block(f.memory(address.value, self._dtype), f.let(pick(self._single, 0, -1)))
 
 
-def single_value(field: Field, kernel: Kernel) -> Expr:
+def _write_single(dtype: str, f: Function) -> None:
+    slots, to = f.parameters
+    operand = Operand(*(f.memory(slots, "int64").load(slot) for slot in range(len(Operand._fields))))
+    value = f.memory(to, dtype)
+    value.store(0, convert(f.memory(slots, "float64").load(Operand._fields.index("constant")), dtype))
+
+    def write(stored: str, decoded: Callable[[Expr], Expr]) -> None:
+        value.store(0, decoded(f.memory(operand.address, stored).load(0)))
+
+    _by_type(f, operand.code, dtype, 1, write)
+
+
+def single_value(field: Field, f: Kernel) -> Expr:
     """The value of an operand without axes."""
-    return Reader(kernel, field, 1, 1).block(0, 1).memory.load(0)
+    value = f.scratch(1, field.dtype)
+    read = f.program.helper(f"single_{field.dtype}", "slots to", functools.partial(_write_single, field.dtype))
+    f.call(read, f.slot_address(f"{name_of(field)}.address"), value.address)
+    return value.load(0)

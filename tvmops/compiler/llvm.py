@@ -26,8 +26,11 @@ def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
 def _target(arch: str) -> Any:
     system = "apple-darwin" if platform.system() == "Darwin" else "linux-gnu"
     if arch == "aarch64":
-        return tvm.target.Target({"kind": "llvm", "mtriple": f"aarch64-{system}", "mattr": ["+neon"]})
-    return tvm.target.Target({"kind": "llvm", "mtriple": f"x86_64-{system}", "mcpu": arch})
+        machine: dict[str, Any] = {"mtriple": f"aarch64-{system}", "mattr": ["+neon"]}
+    else:
+        machine = {"mtriple": f"x86_64-{system}", "mcpu": arch}
+    # The loops come vectorised and unrolled, so level 3 only takes longer.
+    return tvm.target.Target({"kind": "llvm", "opt-level": 2, **machine})
 
 
 def generate(spec: KernelSpec) -> tuple[Any, Plan]:

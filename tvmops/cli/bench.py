@@ -1,0 +1,117 @@
+"""``tvmops bench``."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import click
+
+from tvmops.cli import common, doctor
+from tvmops.evaluation import benchmark, suite
+from tvmops.evaluation.benchmark import Result
+from tvmops.evaluation.contenders import OURS
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def _check_files(json_file: Path | None, plot_file: Path | None) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    for path in filter(None, (json_file, plot_file)):
+        if not path.parent.is_dir() or not (path.exists() or os.access(path.parent, os.W_OK)):
+            raise click.UsageError(f"cannot write {path}: {path.parent} is not a folder that can be written")
+    if plot_file and plot_file.suffix.lower() not in _PLOT_FORMATS:
+        raise click.UsageError(f"--plot is {plot_file}; expected a name that ends in {', '.join(_PLOT_FORMATS)}")
+    if plot_file and json_file and plot_file.resolve() == json_file.resolve():
+        raise click.UsageError("--json and --plot name the same file")
+    if plot_file and not importlib.util.find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib: install tvmops with its extra, tvmops[plot]")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def _row(result: Result, judged: bool) -> list[str]:
+    ours, peer = result.timings[OURS], result.timings[result.peer()]
+    memory = "/".join("?" if timing.memory is None else f"{timing.memory / 1e6:.0f}" for timing in (ours, peer))
+    verdict = "goal" if result.ratio() >= result.goal else "met" if result.ratio() >= result.first else "MISSED"
+    return [
+        result.name if result.dtype == "float32" else f"{result.name}, {result.dtype}",
+        "×".join(map(str, result.shape)),
+        result.peer(),
+        *map(_milliseconds, (peer.step, ours.step, result.limit)),
+        f"{result.ratio():.2f}×",
+        *([f"{result.first:g}/{result.goal:g} {verdict}"] if judged else []),
+        _milliseconds(ours.forward),
+        f"{result.ratio('forward'):.2f}×",
+        memory,
+    ]
+
+
+def _record(result: Result) -> dict[str, object]:
+    timings = {name: timing._asdict() for name, timing in result.timings.items()}
+    return {**result._asdict(), "timings": timings, "ratio": result.ratio(), "forward_ratio": result.ratio("forward")}
+
+
+@click.command("bench")
+@common.operators_argument
+@common.dtypes_option
+@click.option("--quick", is_flag=True, help="Smaller shapes and fewer turns.")
+@click.option(
+    "--torch/--no-torch",
+    "with_torch",
+    default=None,
+    help="Compare with PyTorch, or with NumPy alone.  [default: PyTorch if installed]",
+)
+@click.option("--json", "json_file", type=_FILE, help="Write every figure to this file.")
+@click.option("--plot", "plot_file", type=_FILE, help="Draw the speed-ups in this .png, .svg or .pdf file.")
+def command(
+    operators: list[str],
+    types: list[str],
+    quick: bool,
+    with_torch: bool | None,
+    json_file: Path | None,
+    plot_file: Path | None,
+) -> None:
+    """Time forward plus backward beside the fastest peer."""
+    installed = importlib.util.find_spec("torch") is not None
+    if with_torch and not installed:
+        raise click.UsageError("--torch needs PyTorch, which is not installed")
+    with_torch = installed if with_torch is None else with_torch
+    _check_files(json_file, plot_file)
+    jobs = {
+        f"{workload.name}, {workload.dtype}": (operator, number, with_torch, quick)
+        for operator in operators
+        for number, workload in enumerate(suite.load(operator).workloads)
+        if workload.dtype in types
+    }
+    if not jobs:
+        raise click.UsageError(f"{', '.join(operators)}: there is no workload in {', '.join(types)}")
+    for name, value in benchmark.ENVIRONMENT.items():
+        os.environ.pop(name, None)
+        os.environ.update({name: value} if value else {})
+
+    machine, judged = doctor.facts(), with_torch and not quick
+    results: list[Result] = []
+    try:
+        results.extend(common.run_jobs(benchmark.measure, jobs, processes=1))
+    finally:
+        # What was measured before a failure or Ctrl-C is still reported.
+        if results:
+            headers = ["case", "shape", "peer", "peer ms", "ours ms", "limit ms", "speed-up"]
+            headers += [*(["first/goal"] if judged else []), "forward ms", "speed-up", "MB ours/peer"]
+            common.show_table(headers, [_row(result, judged) for result in results], left=3)
+            click.echo(
+                f"\nForward plus backward, on {machine['threads']} threads of {machine['cpu']} ({machine['arch']})."
+            )
+        if results and json_file:
+            document = {"format": 1, "machine": machine, "quick": quick, "complete": len(results) == len(jobs)}
+            json_file.write_text(json.dumps({**document, "results": [*map(_record, results)]}, indent=1) + "\n")
+    if plot_file:
+        from tvmops.evaluation import plot
+
+        plot.draw(results, judged, plot_file)

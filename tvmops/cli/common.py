@@ -1,0 +1,78 @@
+"""What the commands share: their arguments, their tables and their worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from typing import Any, TypeVar
+
+import click
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from tvmops import dtypes, ops
+
+T = TypeVar("T")
+
+operators_argument = click.argument(
+    "operators",
+    nargs=-1,
+    metavar="[OPERATOR]...",
+    type=click.Choice(list(ops.catalogue()), case_sensitive=False),
+    callback=lambda _context, _parameter, given: list(dict.fromkeys(given or ops.catalogue())),
+)
+dtypes_option = click.option(
+    "--dtype",
+    "types",
+    multiple=True,
+    type=click.Choice(dtypes.FLOATS, case_sensitive=False),
+    callback=lambda _context, _parameter, given: list(dict.fromkeys(given or dtypes.FLOATS)),
+    help="Only this type. May be repeated.",
+)
+
+
+def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+    """Print a table whose first `left` columns are text and the rest figures. Nothing is cut to fit."""
+    columns = [Column(header, justify="left" if n < left else "right") for n, header in enumerate(headers)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
+
+
+@contextlib.contextmanager
+def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    # Ctrl-C is the parent's to handle: it ends the workers, and they print nothing.
+    ignore = (signal.SIGINT, signal.SIG_IGN)
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), signal.signal, ignore) as pool:
+        try:
+            yield pool
+        except BaseException as error:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            if isinstance(error, BrokenExecutor):
+                raise click.ClickException("a worker process died; the machine may be out of memory") from error
+            raise
+
+
+def run_jobs(function: Callable[..., T], jobs: Mapping[str, tuple[Any, ...]], processes: int) -> Iterator[T]:
+    """Call `function` with each job's arguments in fresh processes, and show progress on standard error."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn()
+    # It is drawn only between jobs, so that it takes no time from a measurement.
+    bar = progress.Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+    with _workers(min(processes, len(jobs))) as pool, bar:
+        task = bar.add_task("", total=len(jobs))
+        futures = {name: pool.submit(function, *arguments) for name, arguments in jobs.items()}
+        for done, (name, future) in enumerate(futures.items()):
+            bar.update(task, description=name, completed=done, refresh=True)
+            if not console.is_terminal:
+                console.print(f"[{done + 1}/{len(jobs)}] {name}", soft_wrap=True)
+            yield future.result()

@@ -1,0 +1,23 @@
+"""``tvmops list``."""
+
+from __future__ import annotations
+
+import click
+
+from tvmops import ops
+from tvmops.cli import common
+
+
+@click.command("list")
+def command() -> None:
+    """List the operators, their companions and how many kernels each has."""
+    rows = [
+        (
+            name,
+            ", ".join(function.__name__.removeprefix(name) for function in operator.functions[1:]),
+            ", ".join(dict.fromkeys(variant for entry in operator.entries for variant in entry.variants)),
+            str(sum(1 for entry in operator.entries for _ in entry.forms())),
+        )
+        for name, operator in ops.catalogue().items()
+    ]
+    common.show_table(("operator", "companions", "variants", "kernels"), rows, left=3)

@@ -1,0 +1,1 @@
+"""References, test cases, workloads and peers: what `verify` and `bench` run."""

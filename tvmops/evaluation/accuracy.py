@@ -1,0 +1,100 @@
+"""Compare results with a reference, by the bounds that the operators promise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tvmops import dtypes, ops
+from tvmops.evaluation import suite
+from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored
+from tvmops.runtime import kernels
+
+_FLOAT64_BOUND, _FLOAT64_FLOOR = 1e-12, 1e-290
+
+
+class Deviation(NamedTuple):
+    """The worst error of some results."""
+
+    #: As a share of the bound, so that anything above 1 is a failure.
+    share: float
+    relative: float
+
+
+def deviation(got: Values, exact: Exact, dtype: str) -> Deviation:
+    """How far `got` is from `exact`, for inputs of `dtype`. A NaN, an infinity or a shape must match."""
+    if got.shape != np.shape(exact.value):
+        return Deviation(math.inf, math.inf)
+    bound, floor = (_FLOAT64_BOUND, _FLOAT64_FLOOR) if dtype == "float64" else (exact.bound, exact.floor)
+    limits, value = ml_dtypes.finfo(got.dtype), real(got)
+    with np.errstate(all="ignore"):
+        same = (value == real(stored(exact.value, got.dtype.name))) | (np.isnan(value) & np.isnan(exact.value))
+        error = np.where(same & ~np.isfinite(value), 0, np.abs(value - exact.value))
+        magnitude = np.where(np.isfinite(exact.magnitude), exact.magnitude, 0)
+        allowed = np.where(magnitude > floor, bound * exact.slack * magnitude, floor)
+        if got.dtype.name in dtypes.HALVES:
+            binade = np.exp2(
+                np.floor(np.log2(np.fmin(np.fmax(np.abs(exact.value), float(limits.tiny)), float(limits.max))))
+            )
+            allowed = allowed + binade * float(limits.eps)
+        error = np.where(np.isnan(error), np.inf, error)
+        relative = np.where(magnitude > max(floor, float(limits.tiny)), error / magnitude, 0)
+        return Deviation(float(np.max(error / allowed, initial=0)), float(np.max(relative, initial=0)))
+
+
+def check(operator: str, case: Case, dtype: str, random: Random) -> Iterator[tuple[str, Deviation]]:
+    """The error of each function of `operator` on `case`, with a random upstream gradient."""
+    tests, (arguments, options) = suite.load(operator), case
+    function, gradient, *both = ops.catalogue()[operator].functions
+    result = function(*arguments, **options)
+    upstream = stored(random.uniform(0.5, 2, result.shape) * random.choice([-1, 1], result.shape), result.dtype.name)
+    with np.errstate(all="ignore"):
+        exact = tests.reference(*arguments, **options)
+        exact_gradients = tests.reference_gradients(upstream, *arguments, **options)
+    yield function.__name__, deviation(result, exact, dtype)
+
+    gradients = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options)
+    for got, wanted in zip(gradients if tests.differentiable > 1 else (gradients,), exact_gradients, strict=True):
+        yield gradient.__name__, deviation(got, wanted, dtype)
+
+    for fused in both:
+        scale = float(random.uniform(2, 8))
+        loss, got = fused(*arguments, grad_scale=scale, **options)
+        with np.errstate(all="ignore"):
+            (wanted,) = tests.reference_gradients(np.float64(scale), *arguments, **options)
+        yield fused.__name__, deviation(loss, exact, dtype)
+        yield fused.__name__, deviation(got, wanted, dtype)
+
+
+class Report(NamedTuple):
+    """The verdict on one operator in one type."""
+
+    operator: str
+    dtype: str
+    cases: int
+    kernels: int
+    #: Kernels that no case reached.
+    unchecked: list[str]
+    worst: dict[str, Deviation]
+
+    @property
+    def passed(self) -> bool:
+        return not self.unchecked and all(found.share <= 1 for found in self.worst.values())
+
+
+def verify(operator: str, dtype: str, seed: int = 0) -> Report:
+    """Run all cases of `operator` in `dtype`."""
+    random = np.random.default_rng(seed)
+    kernels.loaded.clear()
+    cases = list(suite.load(operator).cases(random, dtype))
+    worst: dict[str, Deviation] = {}
+    for case in cases:
+        for name, found in check(operator, case, dtype, random):
+            worst[name] = Deviation(*map(max, found, worst.get(name, found)))
+    forms = [(entry, form) for entry in ops.catalogue()[operator].entries for form in entry.forms() if form[0] == dtype]
+    unchecked = [".".join((entry.name, *form)) for entry, form in forms if (entry, "llvm", *form) not in kernels.loaded]
+    return Report(operator, dtype, len(cases), len(forms), unchecked, worst)

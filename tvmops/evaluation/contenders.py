@@ -1,0 +1,92 @@
+"""tvmops and its peers, each set up to run one workload."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvmops.evaluation.suite import Suite, Values
+from tvmops.ops import Operator
+
+OURS = "tvmops"
+
+
+class Contender(NamedTuple):
+    """The forward pass alone, and a step: the result followed by the gradients."""
+
+    forward: Callable[[], Any]
+    step: Callable[[], tuple[Any, ...]]
+
+
+class Problem(NamedTuple):
+    """One workload's arguments."""
+
+    operator: Operator
+    suite: Suite
+    arguments: tuple[Values, ...]
+    options: Mapping[str, Any]
+    upstream: Values
+
+
+def as_numpy(value: Any) -> Values:
+    """A contender's result, in float32."""
+    return np.asarray(value.detach().float() if hasattr(value, "detach") else value, np.float32)
+
+
+def _numpy_peer(problem: Problem) -> Contender:
+    formula = functools.partial(problem.suite.numpy_formula, *problem.arguments, **problem.options)
+
+    def step() -> tuple[Any, ...]:
+        result, backward = formula()
+        return result, *backward(problem.upstream)
+
+    return Contender(formula, step)
+
+
+def on_numpy(problem: Problem) -> dict[str, Contender]:
+    """The operator and its ``_grad`` companion on NumPy arrays, against the formula in NumPy."""
+    function, gradient, *_ = problem.operator.functions
+    forward = functools.partial(function, *problem.arguments, **problem.options)
+    inputs = problem.arguments if problem.suite.gradient_reads_inputs else ()
+
+    def step() -> tuple[Any, ...]:
+        result, gradients = forward(), gradient(problem.upstream, *inputs, **problem.options)
+        return result, *(gradients if problem.suite.differentiable > 1 else (gradients,))
+
+    return {OURS: Contender(forward, step), "numpy": _numpy_peer(problem)}
+
+
+def on_torch(problem: Problem) -> dict[str, Contender]:
+    """The operator through autograd, against PyTorch eager and compiled, and NumPy's BLAS where arithmetic rules."""
+    import torch
+
+    def tensor(values: Values) -> Any:
+        if values.dtype.name == "bfloat16":
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).clone()
+        return torch.from_numpy(values).clone()
+
+    plain, upstream = [tensor(values) for values in problem.arguments], tensor(problem.upstream)
+    leaves = [values.detach().requires_grad_() for values in plain[: problem.suite.differentiable]]
+    tracked, options = [*leaves, *plain[len(leaves) :]], problem.options
+
+    def contender(function: Callable[..., Any]) -> Contender:
+        def step() -> tuple[Any, ...]:
+            result = function(*tracked, **options)
+            return result, *torch.autograd.grad(result, leaves, upstream)
+
+        return Contender(lambda: function(*plain, **options), step)
+
+    def formula(*arguments: Any, **_: Any) -> Any:
+        return problem.suite.torch_formula(torch, *arguments, **options)
+
+    torch.compiler.reset()
+    functions = {
+        OURS: problem.operator.functions[0],
+        "eager": formula,
+        "compile": torch.compile(formula, dynamic=False),
+    }
+    contenders = {name: contender(function) for name, function in functions.items()}
+    return {**contenders, "numpy": _numpy_peer(problem)} if problem.suite.flops else contenders

@@ -1,0 +1,96 @@
+"""`Suite`: everything that is needed to check and to time one operator."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tvmops import dtypes
+
+Values: TypeAlias = NDArray[Any]
+Random: TypeAlias = np.random.Generator
+
+
+def stored(values: ArrayLike, dtype: str) -> Values:
+    """`values`, rounded to `dtype`."""
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(dtypes.NUMPY[dtype])
+
+
+def real(values: ArrayLike) -> Values:
+    """`values` in float64."""
+    return np.asarray(values).astype(np.float64)
+
+
+def times(coefficient: ArrayLike, value: ArrayLike) -> Values:
+    """The product, where 0 times infinity is 0."""
+    return real(coefficient) * np.where((real(coefficient) == 0) & np.isinf(real(value)), 0, real(value))
+
+
+class Exact(NamedTuple):
+    """A reference result, and the accuracy that is promised for it."""
+
+    value: Values
+    #: What the error is relative to: the sum of the terms' magnitudes, where they may cancel.
+    magnitude: Values
+    #: The relative bound for float32, and the smallest magnitude that it holds for.
+    bound: float = 1e-5
+    floor: float = 1e-25
+    #: A further factor on the bound of every type.
+    slack: float = 1.0
+
+
+class Case(NamedTuple):
+    """The arguments of one call."""
+
+    arguments: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A benchmark case."""
+
+    name: str
+    #: The first argument's shape. A quick run shortens its first axis.
+    shape: tuple[int, ...]
+    #: Makes the array arguments, in float32 where they take the workload's type, for a shape.
+    make: Callable[[Random, tuple[int, ...]], tuple[Values, ...]]
+    #: The speed-up over the fastest peer that is required, and the one that is aimed at.
+    first: float
+    goal: float
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A module in ``tvmops.evaluation.suites`` has one of these as ``SUITE``, and its operator's name."""
+
+    #: Calls that reach every kernel of a type.
+    cases: Callable[[Random, str], Iterator[Case]]
+    #: These take the arguments of the operator; the second has ``grad_output`` before them.
+    reference: Callable[..., Exact]
+    reference_gradients: Callable[..., tuple[Exact, ...]]
+    workloads: tuple[Workload, ...]
+    #: The usual formula in PyTorch, which takes the ``torch`` module first.
+    torch_formula: Callable[..., Any]
+    #: The usual formula in NumPy. It gives the result, and a function from ``grad_output`` to the gradients.
+    numpy_formula: Callable[..., tuple[Values, Callable[[Values], tuple[Values, ...]]]]
+    #: How many of the first arguments have a gradient.
+    differentiable: int = 1
+    #: Whether the ``_grad`` companion takes the operator's arguments after ``grad_output``.
+    gradient_reads_inputs: bool = True
+    #: The arithmetic of the forward pass for each gradient as well, where that and not memory sets the limit.
+    flops: Callable[..., int] | None = None
+
+
+def load(operator: str) -> Suite:
+    """The suite of an operator."""
+    suite: Suite = importlib.import_module(f"tvmops.evaluation.suites.{operator}").SUITE
+    return suite

@@ -1,0 +1,1 @@
+"""One suite for each operator, in a module of the same name."""
