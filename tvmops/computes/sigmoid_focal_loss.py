@@ -32,13 +32,13 @@ def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
     missed, doubt = against * parts.high, agreeing * parts.low
     error, entropy = missed + doubt, parts.tail + times(against, parts.magnitude)
     error_slope = (against - agreeing) * parts.high * parts.low
-    drift = finite(entropy) * error_slope * gamma.astype(x.dtype)
+    bounded, gamma_narrow = finite(entropy), gamma.astype(x.dtype)
     if graph.variant.endswith("square"):
-        focus, slope = error * error, error * fma(error, missed - doubt, drift)
+        focus, slope = error * error, error * fma(error, missed - doubt, bounded * error_slope * gamma_narrow)
     else:
         error = at_least(error, FORMATS[x.dtype].smallest)
         focus = power(error, gamma)
-        slope = focus * (missed - doubt + drift / error)
+        slope = focus * fma(bounded * (error_slope / error), gamma_narrow, missed - doubt)
     return Terms(weight, times(focus, entropy), with_sign_of(x, slope))
 
 
