@@ -13,6 +13,15 @@ from tvmops import dtypes
 
 Expr: TypeAlias = Any
 
+# TIR has no non-temporal store, so one is imported as LLVM's own code.
+_STREAM = """\
+define linkonce_odr i32 @{name}(i64 %address, <{words} x i32> %value) alwaysinline {{
+  %pointer = inttoptr i64 %address to ptr
+  store <{words} x i32> %value, ptr %pointer, align {alignment}, !nontemporal !{{i32 1}}
+  ret i32 0
+}}
+"""
+
 
 def index(value: Expr) -> Expr:
     """`value`, where a Python integer becomes an int64 constant."""
@@ -152,6 +161,13 @@ class Memory:
             mask = first_lanes(count, lanes)
             self._function.emit(tirx.Evaluate(tirx.op.masked_store(self._buffer, value, where, mask)))
 
+    def stream(self, at: Expr, value: Expr) -> None:
+        """Write past the caches. The address must be a multiple of the vector's size, or of 64."""
+        words = type_of(value)[1] * dtypes.ITEMSIZE[self.dtype] // 4
+        name = f"{self._function.name}_stream_{words}"
+        self._function.imports[name] = _STREAM.format(name=name, words=words, alignment=min(4 * words, 64))
+        self._function.call(name, self.address_of(at), tirx.reinterpret(vector_type("int32", words), value))
+
     def prefetch(self, at: Expr, level: int = 1) -> None:
         """Ask for the cache line of an element, which need not exist, in the cache of the given level."""
         address = tirx.address_of(tirx.BufferLoad(self._buffer, [index(at)]))
@@ -165,6 +181,8 @@ class Function:
         self.name = name
         self.parameters = [tirx.Var(parameter, "int64") for parameter in parameters.split()]
         self.allocations: list[Any] = []
+        #: The LLVM source of functions that this one calls, by their names.
+        self.imports: dict[str, str] = {}
         self._prologue: list[Any] = []
         self._blocks: list[list[Any]] = [[]]
 
@@ -244,6 +262,8 @@ class Function:
         """The TIR function."""
         self.leave()
         body = _sequence([*self.allocations, *self._prologue, *self._blocks[0]])
+        for source in self.imports.values():
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body)
         return tirx.PrimFunc(self.parameters, body, ir.PrimType("int32")).with_attr("global_symbol", self.name)
 
 

@@ -14,12 +14,13 @@ from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Map, Scalars
 from tvmops.runtime.plan import STATUS
-from tvmops.schedules.cpu.builder import Expr, convert, first_lanes, index, least, remainder, spread, zeros
+from tvmops.schedules.cpu import stages
+from tvmops.schedules.cpu.builder import Expr, convert, first_lanes, index, least, pick, remainder, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.operands import Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.rows import Rows
-from tvmops.schedules.cpu.vectorise import from_memory, kind_of, name_of, reachable
+from tvmops.schedules.cpu.vectorise import Vectors, from_memory, kind_of, memory_type, name_of, reachable, to_memory
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
@@ -34,17 +35,20 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         Knob("map_block", 1024, (256, 512, 1024, 2048, 4096)),  # elements whose operands are staged together
         Knob("map_task", 32768, (8192, 16384, 32768, 65536, 262144)),  # elements that one thread takes at a time
         Knob("map_prefetch", 2048, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
+        Knob("map_depth", 16, (8, 12, 16, 20, 24, 32, 1000)),  # the longest chain of operations in one loop
+        Knob("map_stream_megabytes", 16, (4, 16, 64, 1 << 20)),  # results from this size on bypass the caches
     )
 
 
 class _Loop:
     """The kernel of one `Map`."""
 
-    def __init__(self, f: Kernel, step: Map) -> None:
+    def __init__(self, f: Kernel, step: Map, size: Expr) -> None:
         self.f, self.step, program = f, step, f.program
         self.lanes, capacity = program.lanes * program.knobs["map_vectors"], program.knobs["map_block"]
         self.terms = [total.inputs[0] for total in step.sums]
-        fields = reachable([*step.stores.values(), *self.terms], stop=lambda field: field.axes != step.axes)
+        roots = [*step.stores.values(), *self.terms]
+        fields = reachable(roots, stop=lambda field: field.axes != step.axes)
         fields = [field for field in fields if field.axes]
         self.arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
         self.readers = {
@@ -54,8 +58,18 @@ class _Loop:
         }
         partial = [field for field in fields if field.axes != step.axes]
         self.rows = Rows(f, partial, f.slot(step.axes[1].name), capacity) if partial else None
+        cuts = stages.cut(roots, lambda field: field.axes != step.axes or not field.inputs, program.knobs["map_depth"])
+        self.stages = [{field: f.scratch(RUN * self.lanes, memory_type(field)) for field in kept} for kept in cuts]
+        self.streamed = {name: self._streams(name, field.dtype, size) for name, field in step.stores.items()}
         self.runs = [f.cell(zeros(term.dtype, self.lanes)) for term in self.terms]
         self.totals = [f.cell(zeros("float64", program.machine.lanes("float64"))) for _ in self.terms]
+
+    def _streams(self, name: str, dtype: str, size: Expr) -> Expr:
+        """Whether a result is so large that the caches could not keep it, and is not written over an input."""
+        f, address = self.f, self.f.slot(name)
+        large = size * dtypes.ITEMSIZE[dtype] >= f.program.knobs["map_stream_megabytes"] << 20
+        apart = (tirx.NE(address, memory.address) for memory in self.arrays.values())
+        return f.let(pick(tirx.all(large, remainder(address, CACHE_LINE) == 0, *apart), 1, 0)) > 0
 
     def block(self, start: Expr, count: Expr) -> None:
         f, lanes = self.f, self.lanes
@@ -67,9 +81,17 @@ class _Loop:
             blocks |= {field: Block(memory, everything) for field, memory in self.rows.block(start, count).items()}
         whole = f.let(count - remainder(count, lanes))
         with f.loop(0, whole, RUN * lanes) as run:
-            with f.loop(run, least(run + RUN * lanes, whole), lanes) as at:
+            end, known = f.let(least(run + RUN * lanes, whole)), dict(blocks)
+            for stage in self.stages:
+                kept = {field: Block(memory.from_element(0 - run), everything) for field, memory in stage.items()}
+                with f.loop(run, end, lanes) as at:
+                    values = self._values(known, at, None)
+                    for field, value in {field: values[field] for field in kept}.items():
+                        kept[field].memory.store(at, to_memory(value))
+                known |= kept
+            with f.loop(run, end, lanes) as at:
                 self._prefetch(streams, at)
-                self._vector(blocks, start, at, None)
+                self._vector(known, start, at, None)
             self._flush()
         with f.when(whole < count):
             self._vector(blocks, start, whole, remainder(count, lanes))
@@ -82,20 +104,21 @@ class _Loop:
             for ahead in range(distance, distance + self.lanes * size, CACHE_LINE):
                 memory.prefetch(tirx.bitwise_and(at, index_mask) + ahead // size)
 
-    def _vector(self, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> None:
-        f, lanes = self.f, self.lanes
-
+    def _values(self, blocks: dict[Field, Block], at: Expr, count: Expr | None) -> Vectors:
         def supply(field: Field) -> Expr | None:
-            return from_memory(blocks[field].load(at, lanes, count), field) if field in blocks else None
+            return from_memory(blocks[field].load(at, self.lanes, count), field) if field in blocks else None
 
-        values = f.vectors(lanes, supply)
+        return self.f.vectors(self.lanes, supply)
+
+    def _vector(self, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> None:
+        f, lanes, values = self.f, self.lanes, self._values(blocks, at, count)
         for term, run in zip(self.terms, self.runs, strict=True):
             value = values[term]
             if count is not None:
                 value = tirx.Select(first_lanes(count, lanes), value, zeros(term.dtype, lanes))
             # Scaled down, a run cannot overflow where its mean is finite.
             run.set(tirx.op.fma(value, spread(tirx.const(1 / RUN, term.dtype), lanes), run.value))
-        f.store_results(self.step.stores, values, start + at, count)
+        f.store_results(self.step.stores, values, start + at, count, self.streamed if count is None else None)
 
     def _flush(self) -> None:
         lanes = self.f.program.machine.lanes("float64")
@@ -128,7 +151,7 @@ def schedule(program: Program, step: Map) -> None:
     partials = program.reserve(tasks * (8 * len(step.sums)))
 
     f = program.kernel("map")
-    loop, end = _Loop(f, step), f.let(least((f.task + 1) * length, f.slot(size)))
+    loop, end = _Loop(f, step, f.slot(size)), f.let(least((f.task + 1) * length, f.slot(size)))
     with f.loop(f.task * length, end, block) as start:
         loop.block(start, f.let(least(block, end - start)))
     for number, total in enumerate(loop.totals):

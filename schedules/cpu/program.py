@@ -14,7 +14,7 @@ from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
 from tvmops.runtime.spec import Kind, Operand
 from tvmops.schedules.cpu.builder import Expr, Function, Memory, spread
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
-from tvmops.schedules.cpu.vectorise import Vectors, kind_of, name_of
+from tvmops.schedules.cpu.vectorise import Vectors, from_memory, kind_of, memory_type, name_of, to_memory
 from tvmops.schedules.sizes import Count
 
 #: Bytes on each side of a scratch array, which whole vectors may spill into.
@@ -121,14 +121,38 @@ class Kernel(Function):
     def uniform(self, field: Field, lanes: int = 1) -> Expr:
         """A field without axes, computed on entry, in every lane."""
         with self.on_entry():
-            return spread(self._scalars[field], lanes)
+            value = spread(self._scalars[field], lanes)
+        if field.dtype != "bool" or lanes == 1:
+            return value
+        # LLVM would keep the truth values as bytes, and repack every mask that they meet.
+        mask = self.scratch(lanes, memory_type(field))
+        with self.on_entry():
+            mask.store(0, to_memory(value))
+        return from_memory(mask.load(0, lanes), field)
 
     def vectors(self, lanes: int, supply: Callable[[Field], Expr | None]) -> Vectors:
         """An evaluator that asks `supply` only about fields with axes."""
         return Vectors(self, lanes, lambda field: supply(field) if field.axes else self.uniform(field, lanes))
 
-    def store_results(self, stores: dict[str, Field], values: Vectors, at: Expr, count: Expr | None = None) -> None:
-        """Write each field to its array parameter, unless the caller does not want it."""
+    def store_results(
+        self,
+        stores: dict[str, Field],
+        values: Vectors,
+        at: Expr,
+        count: Expr | None = None,
+        streamed: dict[str, Expr] | None = None,
+    ) -> None:
+        """Write each field to its array parameter, unless the caller does not want it.
+
+        `streamed` has a condition for each, under which it is written past the caches.
+        """
         for name, value in {name: values[field] for name, field in stores.items()}.items():
             with self.when(tirx.NE(self.slot(name), tirx.const(0, "int64"))):
-                self.array(name, stores[name].dtype).store(at, value, count)
+                memory = self.array(name, stores[name].dtype)
+                if streamed is None:
+                    memory.store(at, value, count)
+                    continue
+                with self.when(streamed[name]):
+                    memory.stream(at, value)
+                with self.otherwise():
+                    memory.store(at, value)

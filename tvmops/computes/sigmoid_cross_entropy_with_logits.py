@@ -10,7 +10,7 @@ from tvmops.computes.vector_math import FORMATS, choose, times, with_sign_of
 
 def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     """``w·z·sp(-x) + (1-z)·sp(x)``, as a function of |x| and of the label's mass on each side of the prediction."""
-    z = labels.target if labels.index is None else choose(labels.target, 1, 0, x.dtype)
+    z = labels.target if labels.row_class is None else choose(labels.target, 1, 0, x.dtype)
     yes, no = graph.operand("pos_weight", x.axes) * z, 1 - z
     parts, positive = logistic(x), x.view(FORMATS[x.dtype].signed) >= 0
     against, agreeing = where(positive, no, yes), where(positive, yes, no)
@@ -18,4 +18,4 @@ def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     return Terms(None, value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
 
 
-forward, gradient, both = passes(_terms)
+forward, gradient, both, rescale = passes(_terms)

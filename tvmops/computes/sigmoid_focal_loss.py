@@ -44,10 +44,10 @@ def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
 
 def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
-    if labels.index is None:
+    if labels.row_class is None:
         return _dense_terms(graph, x, labels.target, fma(labels.target, positive, (1 - labels.target) * negative))
-    weight = where(labels.target, positive, negative) * graph.table("weight", labels.index, default=1)
+    weight = where(labels.target, positive, negative) * graph.table("weight", labels.row_class, default=1)
     return _class_terms(graph, x, labels.target, weight)
 
 
-forward, gradient, both = passes(_terms)
+forward, gradient, both, rescale = passes(_terms)

@@ -1,4 +1,4 @@
-"""What the sigmoid losses share: labels, weights, the divisor, and the three passes over the logits."""
+"""What the sigmoid losses share: labels, weights, the divisor, and the passes over the logits."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Labels(NamedTuple):
     #: The dense label, or whether this column is the row's class.
     target: Field
     #: The row's class. None for dense labels.
-    index: Field | None
+    row_class: Field | None
     ignored: Field
     #: Where a class label is out of range.
     invalid: Field | None
@@ -99,7 +99,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         value = where(skipped, 0, times(weight, terms.value))
         stores["losses"] = graph.result(value * where(void, 0, 1 / divisor).astype(real))
         sums = (total(value), total(kept)) if counts_late else (total(value),)
-        final = where(counted, sums[1], normalizer) if counts_late else divisor
+        final = where(counted, sums[-1], normalizer) if counts_late else divisor
         reduced = where(final.equals(0), 0, sums[0] / final)
         scalars = {"reduced": reduced.astype("float64" if graph.dtype == "float64" else "float32"), "divisor": final}
     if gradient:
@@ -112,9 +112,13 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     return [*steps, Scalars(scalars)] if scalars else steps
 
 
+def _rescale(graph: Graph) -> list[Step]:
+    axes = graph.axes("size")
+    scaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
+    return [Map(axes, {"dlogits": graph.result(scaled)})]
+
+
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:
-    """The computes of the forward pass, of the gradient, and of both at once."""
-    return tuple(
-        functools.partial(_steps, formula, loss=loss, gradient=gradient)
-        for loss, gradient in ((True, False), (False, True), (True, True))
-    )
+    """The computes of the forward pass, of the gradient, of both at once, and of scaling a gradient in place."""
+    wanted = ((True, False), (False, True), (True, True))
+    return *(functools.partial(_steps, formula, loss=loss, gradient=gradient) for loss, gradient in wanted), _rescale

@@ -90,11 +90,14 @@ def verify(operator: str, dtype: str, seed: int = 0) -> Report:
     """Run all cases of `operator` in `dtype`."""
     random = np.random.default_rng(seed)
     kernels.loaded.clear()
-    cases = list(suite.load(operator).cases(random, dtype))
+    tests, entries = suite.load(operator), ops.catalogue()[operator].entries
+    cases = list(tests.cases(random, dtype))
+    findings = [finding for case in cases for finding in check(operator, case, dtype, random)]
+    for name, got, exact in tests.autograd_entries(random, dtype, entries):
+        findings.append((name, deviation(got, exact, dtype)))
     worst: dict[str, Deviation] = {}
-    for case in cases:
-        for name, found in check(operator, case, dtype, random):
-            worst[name] = Deviation(*map(max, found, worst.get(name, found)))
-    forms = [(entry, form) for entry in ops.catalogue()[operator].entries for form in entry.forms() if form[0] == dtype]
+    for name, found in findings:
+        worst[name] = Deviation(*map(max, found, worst.get(name, found)))
+    forms = [(entry, form) for entry in entries for form in entry.forms() if form[0] == dtype]
     unchecked = [".".join((entry.name, *form)) for entry, form in forms if (entry, "llvm", *form) not in kernels.loaded]
     return Report(operator, dtype, len(cases), len(forms), unchecked, worst)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tvmops import dtypes
+from tvmops.runtime.spec import Entry
 
 Values: TypeAlias = NDArray[Any]
 Random: TypeAlias = np.random.Generator
@@ -88,6 +89,8 @@ class Suite:
     gradient_reads_inputs: bool = True
     #: The arithmetic of the forward pass for each gradient as well, where that and not memory sets the limit.
     flops: Callable[..., int] | None = None
+    #: Runs the entries that only autograd reaches. It gives each one's name, result and reference.
+    autograd_entries: Callable[[Random, str, tuple[Entry, ...]], Iterable[tuple[str, Values, Exact]]] = lambda *_: ()
 
 
 def load(operator: str) -> Suite:

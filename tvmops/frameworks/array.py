@@ -57,7 +57,7 @@ class Array:
 
     def hold(self, values: NDArray[Any], dtype: str | None = None) -> int:
         """The address of `values` in the form that kernels read, which is a copy if need be."""
-        values = np.require(values, dtypes.NUMPY[dtype or self.dtype], "CA")
+        values = np.require(values, dtypes.NUMPY[dtype or self.dtype], ("C", "A"))
         self._copies += (values,)
         return values.ctypes.data
 

@@ -12,10 +12,6 @@ from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
 
 
-def _is_tensor(value: Any) -> bool:
-    return type(value) is Array and value.framework is tensor
-
-
 class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
     """Ties a gradient to what it depends on, so that differentiating it fails and does not give 0."""
 
@@ -37,14 +33,21 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         call, inputs = job
         ctx.call, ctx.others = call, ()
         if call.reads_inputs:
-            ctx.others = [None if _is_tensor(value) else value for value in inputs]
-            ctx.save_for_backward(*[value.owner if _is_tensor(value) else None for value in inputs])
+            others, held = list(inputs), [None] * len(inputs)
+            for number, value in enumerate(inputs):
+                if type(value) is Array and value.framework is tensor:
+                    others[number], held[number] = None, value.owner
+            ctx.others = others
+            ctx.save_for_backward(*held)
         return call.forward(inputs, None, True)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
         call, saved = ctx.call, ctx.saved_tensors
-        inputs = [other if held is None else tensor.wrap(held) for held, other in zip(saved, ctx.others, strict=True)]
+
+        def inputs() -> Inputs:
+            return [other if held is None else tensor.wrap(held) for held, other in zip(saved, ctx.others, strict=True)]
+
         gradients = call.backward(tensor.wrap(grad_output), inputs, ctx.needs_input_grad[1:])
         if torch.is_grad_enabled():
             gradients = [

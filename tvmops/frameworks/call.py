@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tvmops.frameworks.array import Array
 
 #: The array arguments of a call. An optional one may be a plain number, or absent.
 Inputs: TypeAlias = Sequence[Any]
+#: Gives the inputs of the forward pass again, which takes some microseconds.
+Saved: TypeAlias = Callable[[], Inputs]
 
 
 class Call(abc.ABC):
@@ -28,5 +30,5 @@ class Call(abc.ABC):
         """The user's result."""
 
     @abc.abstractmethod
-    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         """The gradients of the differentiable inputs, or None where one is not needed."""

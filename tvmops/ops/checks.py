@@ -48,7 +48,7 @@ def integer(function: str, name: str, value: Any) -> int:
     """An integer that fits int64."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise bad_type(function, name, _describe(value), "an integer")
-    if not -(2**63) <= value < 2**63:
+    if not -(2**63) <= int(value) < 2**63:
         raise bad_value(function, name, f"is {value}", "an integer that fits int64")
     return int(value)
 

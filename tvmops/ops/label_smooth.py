@@ -7,7 +7,7 @@ from typing import Any
 
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.kernels import kernel
@@ -39,7 +39,7 @@ class _Smooth(Call):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         return self.launch(_FORWARD, inputs, out)
 
-    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         return (self.launch(_GRADIENT, (grad_output,), None),)
 
 

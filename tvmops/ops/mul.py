@@ -11,7 +11,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output, overlaps
 from tvmops.runtime.kernels import kernel
@@ -85,12 +85,12 @@ class _Mul(Call):
         return result.deliver()
 
     def backward(
-        self, grad_output: Array, inputs: Inputs, needs: Sequence[bool], outs: Sequence[Any] = (None, None)
+        self, grad_output: Array, saved: Saved, needs: Sequence[bool], outs: Sequence[Any] = (None, None)
     ) -> tuple[Any, ...]:
-        (x, y), (a, b) = inputs, self.splits
+        (x, y), (a, b) = saved(), self.splits
         dx, dy = (
             Output(self.name, x, like.shape, self.dtype, out, (x, y, grad_output)) if needed else None
-            for like, out, needed in zip(inputs, outs, needs, strict=True)
+            for like, out, needed in zip((x, y), outs, needs, strict=True)
         )
         if dx or dy:
             upstream = _matrix(grad_output, a)
@@ -157,8 +157,8 @@ def mul_grad(
     frameworks.refuse_tracked(call.name, call.inputs, inputs)
     wanted = [checks.flag(call.name, "needs", need) for need in _pair("needs", needs)]
     outs = (None, None) if out is None else _pair("out", out)
-    if all(wanted) and all(one is not None for one in outs):
-        if overlaps(*(frameworks.wrap(call.name, "out", one) for one in outs)):
-            raise checks.bad_value(call.name, "out", "holds two arrays that overlap", "separate arrays")
-    dx, dy = call.backward(_upstream(call, grad_output), inputs, wanted, outs)
+    both = all(wanted) and all(one is not None for one in outs)
+    if both and overlaps(*(frameworks.wrap(call.name, "out", one) for one in outs)):
+        raise checks.bad_value(call.name, "out", "holds two arrays that overlap", "separate arrays")
+    dx, dy = call.backward(_upstream(call, grad_output), lambda: inputs, wanted, outs)
     return dx, dy

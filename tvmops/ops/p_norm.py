@@ -12,7 +12,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array, Shape
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.kernels import kernel
@@ -68,7 +68,8 @@ def _axes(function: str, axis: Any, shape: Shape) -> set[int]:
 
 def _views(shape: Shape, axes: set[int]) -> list[Shape]:
     """The ``(outer, length, inner)`` of one reduction for each run of adjacent axes, the longest run first."""
-    sizes, views = list(shape), []
+    sizes = list(shape)
+    views: list[Shape] = []
     present = (axis for axis, size in enumerate(shape) if size != 1)
     runs = [list(run) for reduced, run in itertools.groupby(present, axes.__contains__) if reduced]
     for run in sorted(runs, key=lambda run: -math.prod(shape[axis] for axis in run)):
@@ -158,8 +159,8 @@ class _Norm(Call):
         sizes = (own for own, size in zip(padded, self.shape, strict=True) if size != 1)
         return tuple(1 if size == 1 else next(sizes) for size in self.kept)
 
-    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
-        return (self.gradient(grad_output, inputs[0], None),)
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+        return (self.gradient(grad_output, saved()[0], None),)
 
     def offer(self, norm: Any) -> None:
         """Use the forward result in the gradient, unless it is too coarse or has left the normal numbers."""

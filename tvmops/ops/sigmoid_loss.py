@@ -1,4 +1,4 @@
-"""What the sigmoid losses share: their labels, weights and reductions, and their three passes."""
+"""What the sigmoid losses share: their labels, weights and reductions, and their passes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadValueError
-from tvmops.frameworks.array import Array, Slots
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.array import Array, Slots, constant
+from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.kernels import kernel
@@ -26,8 +26,13 @@ _SHARED = (
 )
 _LOSS = params(Kind.ARRAY, "losses reduced divisor")
 _DLOGITS = params(Kind.ARRAY, "dlogits")
+_ONE = constant(1.0)
 #: From here on, float32 cannot tell neighbouring integers apart.
 _EXACT_INTEGERS = 2**24
+#: The types whose gradient may be rounded before the upstream gradient scales it.
+_EARLY_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
+#: A factor outside this range could bring a gradient that has underflowed or overflowed back into view.
+_FACTORS = (2.0**-30, 2.0**30)
 
 
 class Entries(NamedTuple):
@@ -36,6 +41,7 @@ class Entries(NamedTuple):
     forward: Entry
     gradient: Entry
     both: Entry
+    rescale: Entry
 
 
 def entries(operator: str, own: tuple[Param, ...], variants: tuple[str, ...], wide: tuple[str, ...]) -> Entries:
@@ -45,7 +51,9 @@ def entries(operator: str, own: tuple[Param, ...], variants: tuple[str, ...], wi
         "gradient": (*params(Kind.OPERAND, "grad_output"), *_DLOGITS),
         "both": (*params(Kind.OPERAND, "grad_scale"), *_LOSS, *_DLOGITS),
     }
-    return Entries(*(Entry(operator, step, (*_SHARED, *own, *end), variants, wide) for step, end in ends.items()))
+    passes = [Entry(operator, step, (*_SHARED, *own, *end), variants, wide) for step, end in ends.items()]
+    scaling = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "factor"), *_DLOGITS)
+    return Entries._make([*passes, Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES))])
 
 
 def _is_dense(function: str, logits: Array, labels: Array, label_kind: Any) -> bool:
@@ -79,6 +87,8 @@ class SigmoidLoss(Call):
     entries: Entries
     #: The divisor that the forward pass found, which spares backward from counting again.
     _divisor: float | None = None
+    #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
+    _early: list[Output] | None = None
 
     def check(
         self,
@@ -165,24 +175,44 @@ class SigmoidLoss(Call):
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         (loss, losses, reduced), divisor = self._loss(inputs, out), ctypes.c_double()
-        self._launch(self.entries.forward, inputs, losses, reduced, ctypes.addressof(divisor))
+        results = (losses, reduced, ctypes.addressof(divisor))
+        if for_backward and self.reduced and self.dtype in _EARLY_TYPES:
+            # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
+            self._early = [Output(self.name, inputs[0], self.shape, self.dtype)]
+            self._launch(self.entries.both, inputs, *_ONE, *results, self._early[0].address)
+        else:
+            self._launch(self.entries.forward, inputs, *results)
         self._divisor = divisor.value
         return loss.deliver()
 
-    def _gradient(self, upstream: Any, inputs: Inputs, out: Any) -> Any:
+    def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
         slots = checks.slots(upstream, self.shape, () if self.reduced or not self.shape else None)
         self._launch(self.entries.gradient, inputs, *slots, dlogits.address)
-        return dlogits.deliver()
+        return dlogits
 
-    def backward(self, grad_output: Array, inputs: Inputs, needs: Sequence[bool]) -> tuple[Any, ...]:
-        return (self._gradient(grad_output, inputs, None),)
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+        if self._early is not None:
+            factor = _EARLY_TYPES[self.dtype].from_address(grad_output.contiguous()).value
+            try:
+                dlogits = self._early.pop()
+            except IndexError:
+                dlogits = None
+            if _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
+                # A second backward pass takes the same two steps, so that it gives the same bits.
+                dlogits = dlogits or self._gradient(1.0, saved())
+                if factor != 1:
+                    rescale = kernel(self.entries.rescale, self.target, self.dtype, self.dtype)
+                    rescale(math.prod(self.shape), factor, dlogits.address)
+                return (dlogits.deliver(),)
+            del dlogits
+        return (self._gradient(grad_output, saved()).deliver(),)
 
     def gradient(self, grad_output: Any, inputs: Inputs, out: Any) -> Any:
         """The result of the loss's ``_grad`` companion."""
         upstream = checks.grad_output(self.name, grad_output, () if self.reduced else self.shape)
         frameworks.refuse_tracked(self.name, ("grad_output", *self.inputs), (upstream, *inputs))
-        return self._gradient(upstream, inputs, out)
+        return self._gradient(upstream, inputs, out).deliver()
 
     def both(self, grad_scale: Any, inputs: Inputs, out: Any) -> tuple[Any, Any]:
         """The result of the loss's ``_and_grad`` companion."""

@@ -36,6 +36,7 @@ static uint64_t get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
 static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
 static uint64_t float_mode(int flush_subnormals) { return flush_subnormals ? 0x9f80 : 0x1f80; }
 static void relax(void) { __builtin_ia32_pause(); }
+static void finish_streaming_stores(void) { __builtin_ia32_sfence(); }
 #else
 static uint64_t get_float_mode(void) {
   uint64_t mode;
@@ -46,6 +47,7 @@ static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 // Arm cores handle subnormal numbers at full speed.
 static uint64_t float_mode(int flush_subnormals) { return (void)flush_subnormals, 0; }
 static void relax(void) { __asm__ volatile("yield"); }
+static void finish_streaming_stores(void) { atomic_thread_fence(memory_order_release); }
 #endif
 
 static pthread_key_t arena_key;
@@ -79,6 +81,7 @@ static void work(void *data) {
     for (int64_t task; share->next < share->end && (task = share->next++) < share->end;)
       job->kernel(job->frame, task, scratch);
   }
+  finish_streaming_stores();
   set_float_mode(callers_mode);
 }
 

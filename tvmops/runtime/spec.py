@@ -62,6 +62,7 @@ class Entry:
     params: tuple[Param, ...]
     variants: tuple[str, ...] = ("general",)
     wide_variants: tuple[str, ...] = ()
+    types: tuple[str, ...] = dtypes.FLOATS
 
     @property
     def name(self) -> str:
@@ -69,7 +70,8 @@ class Entry:
 
     def forms(self) -> Iterator[tuple[str, str, str]]:
         """The ``(dtype, precision, variant)`` of every kernel that a call can ask for."""
-        for dtype, precision in dtypes.PRECISION.items():
+        for dtype in self.types:
+            precision = dtypes.PRECISION[dtype]
             yield from ((dtype, precision, variant) for variant in self.variants)
             if precision != "float64":
                 yield from ((dtype, "float64", variant) for variant in self.wide_variants)

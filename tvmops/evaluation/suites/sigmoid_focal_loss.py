@@ -85,4 +85,5 @@ SUITE = Suite(
     ),
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
+    autograd_entries=sigmoid_losses.rescaling,
 )
