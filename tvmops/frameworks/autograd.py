@@ -10,6 +10,7 @@ from tvmops.errors import BadValueError
 from tvmops.frameworks import tensor
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.eager import eager
 
 
 class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
@@ -42,6 +43,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         return call.forward(inputs, None, True)
 
     @staticmethod
+    @eager
     def backward(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
         call, saved = ctx.call, ctx.saved_tensors
 

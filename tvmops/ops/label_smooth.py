@@ -8,6 +8,7 @@ from typing import Any
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.kernels import kernel
@@ -43,6 +44,7 @@ class _Smooth(Call):
         return (self.launch(_GRADIENT, (grad_output,), None),)
 
 
+@eager
 def label_smooth(
     x: Any, prior_dist: Any = None, *, epsilon: float = 0.1, target: str | None = None, out: Any = None
 ) -> Any:
@@ -65,6 +67,7 @@ def label_smooth(
     return frameworks.run(call, (labels, prior), out)
 
 
+@eager
 def label_smooth_grad(grad_output: Any, *, epsilon: float = 0.1, target: str | None = None, out: Any = None) -> Any:
     """The gradient of `label_smooth` by x: ``(1-ε)·grad_output``.
 

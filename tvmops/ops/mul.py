@@ -12,6 +12,7 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output, overlaps
 from tvmops.runtime.kernels import kernel
@@ -101,6 +102,7 @@ class _Mul(Call):
         return dx and dx.deliver(), dy and dy.deliver()
 
 
+@eager
 def mul(
     x: Any, y: Any, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1, target: str | None = None, out: Any = None
 ) -> Any:
@@ -134,6 +136,7 @@ def _upstream(call: _Mul, grad_output: Any) -> Array:
     return given if given.shape == call.shape else ndarray.wrap(np.broadcast_to(given.view(), call.shape))
 
 
+@eager
 def mul_grad(
     grad_output: Any,
     x: Any,

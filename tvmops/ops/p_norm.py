@@ -13,6 +13,7 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.kernels import kernel
@@ -174,6 +175,7 @@ class _Norm(Call):
                 self.carried = given
 
 
+@eager
 def p_norm(
     x: Any,
     p: float = 2.0,
@@ -196,6 +198,7 @@ def p_norm(
     return frameworks.run(call, (call.prepare("p_norm", x, p, axis, keepdims, ties, target),), out)
 
 
+@eager
 def p_norm_grad(
     grad_output: Any,
     x: Any,

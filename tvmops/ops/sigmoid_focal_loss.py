@@ -7,6 +7,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
+from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
 from tvmops.runtime.spec import Kind, params
@@ -57,6 +58,7 @@ class _Focal(SigmoidLoss):
         return (min(self.gamma, 1e300), *self.alphas, *table)
 
 
+@eager
 def sigmoid_focal_loss(
     logits: Any,
     labels: Any,
@@ -107,6 +109,7 @@ def sigmoid_focal_loss(
     return frameworks.run(call, inputs, out)
 
 
+@eager
 def sigmoid_focal_loss_grad(
     grad_output: Any,
     logits: Any,
@@ -149,6 +152,7 @@ def sigmoid_focal_loss_grad(
     return call.gradient(grad_output, inputs, out)
 
 
+@eager
 def sigmoid_focal_loss_and_grad(
     logits: Any,
     labels: Any,

@@ -1,0 +1,125 @@
+"""What several test files use."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import types
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tvmops
+from tvmops import dtypes
+from tvmops.computes.graph import Map
+from tvmops.evaluation import accuracy
+from tvmops.frameworks import ndarray
+from tvmops.runtime import kernels
+from tvmops.runtime.spec import Entry, Kind, params
+
+ROOT = Path(__file__).parent.parent
+focal, entropy = tvmops.sigmoid_focal_loss, tvmops.sigmoid_cross_entropy_with_logits
+
+
+def normal(random, *shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def assert_close(got, expected, relative=1e-5):
+    """Relative only, so that a zero cannot pass for a small value."""
+    got, expected = (
+        np.asarray(values.detach().double() if hasattr(values, "detach") else values).astype(np.float64)
+        for values in (got, expected)
+    )
+    np.testing.assert_allclose(got, expected, rtol=relative, atol=0, strict=True)
+
+
+def assert_same(got, expected):
+    """The same type, shape and values."""
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def assert_accurate(operator, case, dtype="float32"):
+    """Every function of the operator is within its bound of the float64 reference."""
+    findings = list(accuracy.check(operator, case, dtype, np.random.default_rng(1)))
+    assert len(findings) >= 2
+    assert not [(name, found) for name, found in findings if not found.share <= 1], case.options
+
+
+def python(source, check=True, **environment):
+    """Run `source` in a new process."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def loading(change, target="llvm"):
+    """Kernels are loaded afresh, each from the spec that `change` makes of its own."""
+    backend = kernels.BACKENDS[target]
+    changed = backend._replace(load=lambda spec: backend.load(dataclasses.replace(spec, **change(spec))))
+    with mock.patch.dict(kernels.BACKENDS, {target: changed}), mock.patch.dict(kernels.loaded, clear=True):
+        yield
+
+
+def every_function(random, rows=37, columns=91):
+    """A call of each public function: ``(function, arguments, options)``."""
+    x, z, up = normal(random, rows, columns), random.random((rows, columns), np.float32), normal(random, rows, columns)
+    y, classes = normal(random, columns, columns), random.integers(0, columns + 1, rows)
+    weights = {"sample_weight": random.random((rows, columns), np.float32)}
+    return [
+        (focal, (x, classes), {"weight": z[0], **weights}),
+        (focal, (x, z), {"reduction": "mean"}),
+        (tvmops.sigmoid_focal_loss_grad, (up, x, classes), {"sample_weight": z[:, 0].copy()}),
+        (tvmops.sigmoid_focal_loss_and_grad, (x, classes), {"reduction": "sum"}),
+        (entropy, (x, z), {"pos_weight": z[0], **weights}),
+        (tvmops.sigmoid_cross_entropy_with_logits_grad, (up, x, z), {}),
+        (tvmops.sigmoid_cross_entropy_with_logits_and_grad, (x, z), {"reduction": "mean"}),
+        (tvmops.label_smooth, (z, z[0]), {}),
+        (tvmops.label_smooth_grad, (up,), {}),
+        (tvmops.p_norm, (x,), {}),
+        (tvmops.p_norm, (x,), {"axis": 0}),
+        (tvmops.p_norm, (x,), {"axis": 1}),
+        (tvmops.p_norm_grad, (up[:, 0].copy(), x), {"axis": 1}),
+        (tvmops.mul, (x, y), {}),
+        (tvmops.mul_grad, (up, x, y), {}),
+    ]
+
+
+def call_with(convert, function, arguments, options):
+    """The results of the call, as a tuple, with each array argument converted."""
+    options = {name: convert(value) if isinstance(value, np.ndarray) else value for name, value in options.items()}
+    result = function(*map(convert, arguments), **options)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def run_formula(formula, dtype, *arrays, number=0.0):
+    """Compile and run ``formula(number, *arrays)`` on fields. Such kernels stay out of the cache."""
+    names = [f"input{position}" for position in range(len(arrays))]
+
+    def compute(graph):
+        axes = graph.axes("size")
+        value = formula(graph.number("number"), *(graph.operand(name, axes) for name in names))
+        return [Map(axes, {"result": graph.result(value)})]
+
+    scalars = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "number"))
+    entry = Entry("trial", "forward", (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")))
+    result, given = ndarray.empty(arrays[0].shape, dtype), [ndarray.wrap(values) for values in arrays]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TVMOPS_CACHE_DIR=folder),
+    ):
+        sys.modules["tvmops.computes.trial"] = types.SimpleNamespace(forward=compute)
+        run = kernels.kernel(entry, "llvm", dtype, dtypes.PRECISION[dtype])
+    run(result.size, number, *(slot for array in given for slot in array.operand(array.shape)), result.address)
+    return result.view()

@@ -1,0 +1,103 @@
+"""Every kernel against the float64 references, and those against arbitrary precision."""
+
+import math
+
+import mpmath as mp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import assert_accurate, assert_close, normal
+from tvmops import dtypes, ops
+from tvmops.evaluation import accuracy, suite
+from tvmops.evaluation.suite import Case, Exact, stored
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 5, 8, 17, 33]), min_size=1, max_size=4).map(tuple)
+
+
+def broadcastable(shape):
+    axes = st.tuples(*(st.sampled_from([1, size]) for size in shape))
+    return st.tuples(axes, st.integers(0, len(shape))).map(lambda drawn: drawn[0][drawn[1] :])
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("operator", ops.catalogue())
+def test_every_kernel_is_within_its_bound(operator, dtype):
+    report = accuracy.verify(operator, dtype)
+    assert report.cases
+    assert report.passed, report
+
+
+@pytest.mark.parametrize(
+    ("got", "exact", "dtype"),
+    [
+        (0, 1e-20, "float32"),
+        (1.00002, 1, "float32"),
+        (1 + 1e-11, 1, "float64"),
+        (1.002, 1, "float16"),
+        (math.nan, 1, "float32"),
+        (1, math.nan, "float32"),
+        (3e38, math.inf, "float32"),
+        (-math.inf, math.inf, "float32"),
+        ([1, 1], 1, "float32"),
+    ],
+)
+def test_the_comparison_rejects_wrong_values(got, exact, dtype):
+    exact = np.array(exact, float)
+    assert accuracy.deviation(stored(got, dtype), Exact(exact, abs(exact)), dtype).share > 1
+
+
+@pytest.mark.parametrize("x", [-60, -3.5, 0, 0.25, 25])
+@pytest.mark.parametrize("z", [0, 0.3, 1])
+def test_the_loss_references_match_arbitrary_precision(x, z):
+    def softplus(t):
+        return mp.log1p(mp.exp(t))
+
+    def focal(t):
+        error = z * mp.sigmoid(-t) + (1 - z) * mp.sigmoid(t)
+        return (0.25 * z + 0.75 * (1 - z)) * error**1.5 * (z * softplus(-t) + (1 - z) * softplus(t))
+
+    def entropy(t):
+        return 3 * z * softplus(-t) + (1 - z) * softplus(t)
+
+    for operator, formula, options in (
+        ("sigmoid_focal_loss", focal, {"gamma": 1.5}),
+        ("sigmoid_cross_entropy_with_logits", entropy, {"pos_weight": 3}),
+    ):
+        tests, arguments = suite.load(operator), (np.array([x], float), np.array([z], float))
+        with mp.workdps(100):
+            value, slope = float(formula(mp.mpf(x))), float(mp.diff(formula, x))
+        assert_close(tests.reference(*arguments, **options).value, [value], 1e-13)
+        assert_close(tests.reference_gradients(1.0, *arguments, **options)[0].value, [slope], 1e-13)
+
+
+@given(st.data(), shapes, st.booleans(), st.sampled_from(["none", "sum", "mean"]))
+def test_losses_at_any_shape_and_broadcast(data, shape, dense, reduction):
+    random = np.random.default_rng(data.draw(st.integers(0, 99)))
+    labels = random.random(shape, np.float32) if dense else np.asarray(random.integers(0, shape[-1] + 1, shape[:-1]))
+    weight, positive = (np.asarray(random.random(data.draw(broadcastable(shape)))) for _ in range(2))
+    options = {"sample_weight": weight, "reduction": reduction, "label_kind": "dense" if dense else "class"}
+    arguments = (4 * normal(random, *shape), labels)
+    assert_accurate("sigmoid_focal_loss", Case(arguments, options))
+    assert_accurate("sigmoid_cross_entropy_with_logits", Case(arguments, {**options, "pos_weight": positive}))
+
+
+@given(st.data(), shapes, st.sampled_from([0.0, 1.0, 2.0, 2.5, -1.0, math.inf]), st.booleans())
+def test_norms_over_any_axes(data, shape, p, keepdims):
+    axis = tuple(data.draw(st.lists(st.integers(0, len(shape) - 1), unique=True)))
+    x = np.round(normal(np.random.default_rng(0), *shape), 1)
+    assert_accurate("p_norm", Case((x,), {"p": p, "axis": axis, "keepdims": keepdims, "ties": "split"}))
+
+
+@given(st.integers(0, 70), st.integers(0, 300), st.integers(0, 70), st.sampled_from("CF"), st.sampled_from("CF"))
+def test_products_at_any_size(rows, depth, columns, left, right):
+    random = np.random.default_rng(0)
+    x, y = np.asarray(normal(random, rows, depth), order=left), np.asarray(normal(random, depth, columns), order=right)
+    assert_accurate("mul", Case((x, y), {}))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_results_large_enough_to_bypass_the_caches(random, dtype):
+    x = stored(normal(random, 8300, 1021), dtype)
+    assert_accurate("label_smooth", Case((x,), {}), dtype)

@@ -1,0 +1,106 @@
+"""The ``tvmops`` command."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+from click.testing import CliRunner
+
+import tvmops
+from tvmops import ops
+from tvmops.cli import common, main
+from tvmops.evaluation import benchmark, suite
+from tvmops.runtime import cache
+
+
+def run(*arguments, status=0):
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_list():
+    assert [line.split()[0] for line in run("list").splitlines()[2:]] == list(ops.catalogue())
+
+
+def test_verify():
+    output = run("verify", "LABEL_SMOOTH", "--dtype", "Float32")
+    assert "label_smooth_grad" in output
+    assert "All 2 kernels are within their bounds" in output
+    assert "'softmax' is not one of" in run("verify", "softmax", status=2)
+
+
+@pytest.fixture
+def planted_fault(monkeypatch):
+    """label_smooth is wrong by 1%, and jobs run in this process, which knows of it."""
+    monkeypatch.setattr(common, "run_jobs", lambda function, jobs, processes: [function(*job) for job in jobs.values()])
+    right = tvmops.label_smooth
+
+    def label_smooth(*arguments, **options):
+        return right(*arguments, **options) * 1.01
+
+    monkeypatch.setattr(tvmops.ops.label_smooth, "label_smooth", label_smooth)
+
+
+def test_verify_finds_a_fault(planted_fault):
+    output = run("verify", "label_smooth", "--dtype", "float32", status=1)
+    assert "FAILED" in output
+    assert "not verified: label_smooth in float32" in output
+
+
+def test_bench_does_not_time_wrong_results(planted_fault):
+    assert "so they were not timed" in run("bench", "label_smooth", "--quick", "--no-torch", status=1)
+
+
+@pytest.mark.parametrize(("flag", "peers"), [("--no-torch", {"numpy"}), ("--torch", {"eager", "compile"})])
+def test_bench(tmp_path, flag, peers):
+    output = run("bench", "label_smooth", "--quick", flag, "--json", tmp_path / "b.json", "--plot", tmp_path / "b.PNG")
+    (result,) = json.loads((tmp_path / "b.json").read_text())["results"]
+    steps = {name: timing["step"] for name, timing in result["timings"].items()}
+    assert set(steps) == {"tvmops", *peers}
+    assert result["ratio"] == min(steps[name] for name in peers) / steps["tvmops"]
+    assert f"{result['ratio']:.2f}×" in output
+    assert (tmp_path / "b.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("operator", ops.catalogue())
+def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
+    monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    for workload in suite.load(operator).workloads:
+        problem = benchmark._problem(operator, workload, quick=True)
+        for field in (benchmark.contenders.on_numpy(problem), benchmark.contenders.on_torch(problem)):
+            assert len(field) > 1
+            benchmark._check_agreement(workload, field)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["--json", "no/such/folder/b.json"], "cannot write"),
+        (["--plot", "b.txt"], "expected a name that ends in"),
+        (["mul", "--dtype", "float64"], "no workload in float64"),
+    ],
+)
+def test_bench_refuses_before_it_measures(arguments, text):
+    assert text in run("bench", *arguments, status=2)
+
+
+def test_cache_commands_leave_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path))
+    cache.fetch("some.kernel", 1, lambda: b"code", str)
+    (tmp_path / "kernels" / "notes.txt").write_text("mine")
+    assert run("cache", "dir") == f"{tmp_path}\n"
+    assert "some.kernel" in run("cache", "list")
+    assert "Deleted 1 library" in run("cache", "clear")
+    assert "0 libraries" in run("cache", "list")
+    assert (tmp_path / "kernels" / "notes.txt").read_text() == "mine"
+
+
+def test_doctor(tmp_path, monkeypatch):
+    assert "target llvm     usable" in run("doctor")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert "set TVMOPS_CACHE_DIR" in run("doctor", status=1)

@@ -1,0 +1,44 @@
+"""The examples in docstrings, in the manual and in ``examples/`` run, and give what they show."""
+
+import doctest
+import runpy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tvmops
+from helpers import ROOT, assert_close
+
+
+@pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name != "Error"])
+def test_docstring_example(name):
+    (example,) = doctest.DocTestFinder().find(getattr(tvmops, name), extraglobs={"np": np})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+def test_manual_examples(page):
+    text = (ROOT / page).read_text().replace("```", "")
+    failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
+    assert attempted
+    assert not failed
+
+
+def plain_objective(images, labels, first, second):
+    logits, hot = torch.tanh(images.flatten(1) @ first) @ second, F.one_hot(labels, 10).float()
+    error = (hot - logits.sigmoid()).abs()
+    focal = (0.75 - 0.5 * hot) * error**2 * F.binary_cross_entropy_with_logits(logits, hot, reduction="none")
+    entropy = F.binary_cross_entropy_with_logits(logits, 0.9 * hot + 0.01)
+    return focal.sum() / len(labels) + entropy + 1e-3 * first.norm(dim=0).sum()
+
+
+def test_digits_trains_as_in_plain_pytorch():
+    example = runpy.run_path(str(ROOT / "examples" / "digits.py"))
+    (losses, accuracy), (expected, _) = example["train"](example["objective"]), example["train"](plain_objective)
+    assert_close(losses, expected, 1e-4)
+    assert losses[-1] < losses[0] / 4
+    assert accuracy > 0.93

@@ -1,0 +1,122 @@
+"""Every knob and every instruction set gives right, vectorised code."""
+
+import platform
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tvmops
+from helpers import assert_accurate, loading, normal
+from tvmops import ops
+from tvmops.compiler import llvm
+from tvmops.evaluation.suite import Case
+from tvmops.runtime import host
+from tvmops.runtime.spec import KernelSpec
+from tvmops.schedules import cpu, knobs
+from tvmops.schedules.cpu.machine import MACHINES
+
+HOST = host.architectures()[-1]
+
+
+def cases(random, dtype=np.float32):
+    """One operator for each template, at sizes beyond the largest block."""
+
+    def values(*shape):
+        return normal(random, *shape).astype(dtype)
+
+    for rows, classes in ((3301, 91), (5000, 3)):
+        options = {"sample_weight": random.random(classes), "reduction": "mean"}
+        yield "sigmoid_focal_loss", Case((values(rows, classes), random.integers(0, classes + 1, rows)), options)
+    for shape, axis in (((300_001,), 0), ((2100, 21), 1), ((2100, 3), 1), ((300, 2100), 0), ((90, 19, 27), 1)):
+        yield "p_norm", Case((values(*shape),), {"axis": axis})
+    for rows, depth, columns in ((1061, 530, 37), (263, 9, 2051), (2112, 3, 2048), (1, 1, 1)):
+        yield "mul", Case((values(rows, depth), values(depth, columns)), {})
+
+
+def spec_of(operator, step, variant, dtype, arch):
+    (entry,) = (entry for entry in ops.catalogue()[operator].entries if entry.step == step)
+    return KernelSpec(entry, dtype, "float32", variant, "llvm", arch)
+
+
+@pytest.mark.parametrize("turn", range(7))
+def test_every_choice_of_every_knob(random, turn):
+    def choose(spec):
+        declared = cpu.knobs(llvm.trace(spec)[1], MACHINES[HOST])
+        assert all(len(knob.choices) <= 7 for knob in declared)
+        return {"knobs": tuple((k.name, k.choices[(turn + n) % len(k.choices)]) for n, k in enumerate(declared))}
+
+    with loading(choose):
+        for operator, case in cases(random):
+            assert_accurate(operator, case)
+
+
+def test_unknown_knobs_and_values_are_refused():
+    declared = (knobs.Knob("width", 2, (1, 2)),)
+    with pytest.raises(ValueError, match="no knob 'height'"):
+        knobs.resolve(declared, {"height": 1})
+    with pytest.raises(ValueError, match="width is 3"):
+        knobs.resolve(declared, {"width": 3})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("arch", host.architectures()[:-1])
+def test_older_instruction_sets(random, arch, dtype):
+    with loading(lambda _: {"arch": arch}):
+        for operator, case in cases(random, dtype):
+            assert_accurate(operator, case, dtype)
+
+
+@pytest.mark.parametrize("machine", ["x86-64-v4", "aarch64"])
+def test_the_loops_of_other_vector_widths(random, tmp_path, monkeypatch, machine):
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path))
+    with mock.patch.dict(MACHINES, {HOST: MACHINES[machine]}), loading(lambda _: {}):
+        for operator, case in cases(random):
+            assert_accurate(operator, case)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads assembly in the Linux syntax")
+@pytest.mark.parametrize(
+    ("arch", "multiply"),
+    [("x86-64-v3", r"vfmadd\d+ps.*%ymm"), ("x86-64-v4", r"vfmadd\d+ps.*%zmm"), ("aarch64", r"fmla\s+v\d+\.4s")],
+)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        ("sigmoid_focal_loss", "both", "class", "float16"),
+        ("p_norm", "forward", "general", "bfloat16"),
+        ("mul", "forward", "general", "float32"),
+    ],
+    ids=lambda kernel: kernel[0],
+)
+def test_code_is_vectorised_and_calls_no_maths_library(arch, multiply, kernel):
+    assembly = llvm.generate(spec_of(*kernel, arch))[0].inspect_source("asm")
+    assert len(re.findall(multiply, assembly)) >= 20
+    called = set(re.findall(r"^\s+(?:callq|bl)\s+(\w+)", assembly, re.MULTILINE))
+    assert {name for name in called if not name.startswith("tvmops_")} <= {"memcpy", "memset"}
+
+
+def test_large_results_are_written_past_the_caches():
+    module, _ = llvm.generate(spec_of("label_smooth", "forward", "general", "float32", "x86-64-v3"))
+    assert "vmovnt" in module.inspect_source("asm")
+
+
+def test_positions_past_two_to_the_31():
+    # Untouched pages of zeros take no memory.
+    x = np.zeros((2**21 + 1, 1024), np.float16)
+    x[-1, -2:] = 3, 4
+    assert tvmops.p_norm(x) == 5
+    assert tvmops.p_norm(x, 1, axis=0)[-2:].tolist() == [3, 4]
+    assert tvmops.p_norm(x, np.inf, axis=1)[-1] == 4
+    labels = np.full(len(x), -100)
+    labels[-1] = 1024
+    loss = tvmops.sigmoid_cross_entropy_with_logits(x, labels, reduction="sum")
+    assert loss == pytest.approx(np.logaddexp(0, x[-1].astype(float)).sum(), 1e-5)
+
+
+def test_levels_follow_the_cpu_s_flags():
+    v2 = "cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3"
+    assert host.x86_levels("") == ["x86-64"]
+    assert host.x86_levels(f"{v2} avx avx2 avx512f avx512bw avx512cd avx512dq avx512vl")[-1] == "x86-64-v2"
+    assert host.x86_levels(f"{v2} avx avx2 bmi1 bmi2 f16c fma abm movbe xsave avx512f")[-1] == "x86-64-v3"
