@@ -1,19 +1,74 @@
+import functools
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+
+import tvmops
+from emulator.driver import Emulator
+from helpers import require_program
+from tvmops.runtime import places
 
 # The tests keep their kernels between runs, apart from the user's own.
 for name in [name for name in os.environ if name.startswith("TVMOPS_")]:
     del os.environ[name]
-os.environ["TVMOPS_CACHE_DIR"] = str(Path(__file__).parent.parent / "build" / "test-cache")
+CACHE = Path(__file__).parent.parent / "build" / "test-cache"
+os.environ.update(TVMOPS_CACHE_DIR=str(CACHE), POCL_CACHE_DIR=str(CACHE / "pocl"))
+# PoCL would compile each kernel a second time, for the size of its work-group.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
 @pytest.fixture
 def random():
     return np.random.default_rng(0)
+
+
+_usual_emulator = functools.cache(Emulator)
+
+
+@pytest.fixture
+def emulator():
+    require_program("g++")
+    with _usual_emulator().installed() as installed:
+        installed.calls.clear()
+        yield installed
+
+
+@pytest.fixture
+def real_gpu():
+    try:
+        return places.for_host_arrays("cuda").device
+    except tvmops.Error as error:
+        pytest.skip(f"needs a real GPU, and {error}")
+
+
+def _target(request):
+    if needed := {"cuda": "real_gpu", "cuda-emulated": "emulator"}.get(request.param):
+        request.getfixturevalue(needed)
+    return request.param.removesuffix("-emulated")
+
+
+DEVICES = ["opencl", "cuda-emulated", "cuda"]
+target = pytest.fixture(_target, name="target", params=["llvm", *DEVICES])
+device_target = pytest.fixture(_target, name="device_target", params=DEVICES)
+
+
+@pytest.fixture
+def default_target(target, monkeypatch):
+    """Calls that name no target run on each in turn."""
+    place = tvmops.ops.checks.place
+    monkeypatch.setattr(
+        tvmops.ops.checks, "place", lambda function, given, *rest: place(function, given or target, *rest)
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,14 +13,16 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import tvmops
-from tvmops import dtypes
+from tvmops import dtypes, ops
 from tvmops.computes.graph import Map
 from tvmops.evaluation import accuracy
-from tvmops.frameworks import ndarray
-from tvmops.runtime import kernels
-from tvmops.runtime.spec import Entry, Kind, params
+from tvmops.frameworks import device, ndarray
+from tvmops.ops.output import Output
+from tvmops.runtime import kernels, places
+from tvmops.runtime.spec import Entry, KernelSpec, Kind, params
 
 ROOT = Path(__file__).parent.parent
 focal, entropy = tvmops.sigmoid_focal_loss, tvmops.sigmoid_cross_entropy_with_logits
@@ -43,9 +46,9 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def assert_accurate(operator, case, dtype="float32"):
+def assert_accurate(operator, case, dtype="float32", target="llvm"):
     """Every function of the operator is within its bound of the float64 reference."""
-    findings = list(accuracy.check(operator, case, dtype, np.random.default_rng(1)))
+    findings = list(accuracy.check(operator, case, dtype, np.random.default_rng(1), target))
     assert len(findings) >= 2
     assert not [(name, found) for name, found in findings if not found.share <= 1], case.options
 
@@ -64,12 +67,32 @@ def python(source, check=True, **environment):
 
 
 @contextlib.contextmanager
-def loading(change, target="llvm"):
+def loading(change):
     """Kernels are loaded afresh, each from the spec that `change` makes of its own."""
-    backend = kernels.BACKENDS[target]
-    changed = backend._replace(load=lambda spec: backend.load(dataclasses.replace(spec, **change(spec))))
-    with mock.patch.dict(kernels.BACKENDS, {target: changed}), mock.patch.dict(kernels.loaded, clear=True):
+    specify = kernels.specify
+
+    def changed(*key):
+        return dataclasses.replace(specify(*key), **change(specify(*key)))
+
+    with mock.patch.object(kernels, "specify", changed), mock.patch.dict(kernels.loaded, clear=True):
         yield
+
+
+def require_program(name):
+    """Skip without a program from the system, except where all tests must run."""
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs the program {name}")
+
+
+def spec_of(operator, step, variant, dtype, target, arch):
+    (entry,) = (entry for entry in ops.catalogue()[operator].entries if entry.step == step)
+    return KernelSpec(entry, dtype, dtypes.PRECISION[dtype], variant, target, arch)
+
+
+def knob_choices(declared, turn):
+    """A choice for each knob. Seven turns reach them all."""
+    assert all(len(knob.choices) <= 7 for knob in declared)
+    return tuple((knob.name, knob.choices[(turn + n) % len(knob.choices)]) for n, knob in enumerate(declared))
 
 
 def every_function(random, rows=37, columns=91):
@@ -103,7 +126,7 @@ def call_with(convert, function, arguments, options):
     return result if isinstance(result, tuple) else (result,)
 
 
-def run_formula(formula, dtype, *arrays, number=0.0):
+def run_formula(formula, dtype, *arrays, number=0.0, target="llvm"):
     """Compile and run ``formula(number, *arrays)`` on fields. Such kernels stay out of the cache."""
     names = [f"input{position}" for position in range(len(arrays))]
 
@@ -114,12 +137,11 @@ def run_formula(formula, dtype, *arrays, number=0.0):
 
     scalars = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "number"))
     entry = Entry("trial", "forward", (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")))
-    result, given = ndarray.empty(arrays[0].shape, dtype), [ndarray.wrap(values) for values in arrays]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, TVMOPS_CACHE_DIR=folder),
-    ):
+    place = places.for_host_arrays(target)
+    given = [device.take(place, ndarray.wrap(values)) for values in arrays]
+    result = Output("trial", given[0], given[0].shape, dtype)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TVMOPS_CACHE_DIR=folder):
         sys.modules["tvmops.computes.trial"] = types.SimpleNamespace(forward=compute)
-        run = kernels.kernel(entry, "llvm", dtype, dtypes.PRECISION[dtype])
-    run(result.size, number, *(slot for array in given for slot in array.operand(array.shape)), result.address)
-    return result.view()
+        run = place.kernel(entry, dtype, dtypes.PRECISION[dtype])
+    run(given[0].size, number, *(slot for array in given for slot in array.operand(array.shape)), result.address)
+    return result.deliver()

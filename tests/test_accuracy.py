@@ -23,8 +23,8 @@ def broadcastable(shape):
 
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)
 @pytest.mark.parametrize("operator", ops.catalogue())
-def test_every_kernel_is_within_its_bound(operator, dtype):
-    report = accuracy.verify(operator, dtype)
+def test_every_kernel_is_within_its_bound(operator, dtype, target):
+    report = accuracy.verify(operator, dtype, target=target)
     assert report.cases
     assert report.passed, report
 
@@ -73,28 +73,30 @@ def test_the_loss_references_match_arbitrary_precision(x, z):
 
 
 @given(st.data(), shapes, st.booleans(), st.sampled_from(["none", "sum", "mean"]))
-def test_losses_at_any_shape_and_broadcast(data, shape, dense, reduction):
+def test_losses_at_any_shape_and_broadcast(target, data, shape, dense, reduction):
     random = np.random.default_rng(data.draw(st.integers(0, 99)))
     labels = random.random(shape, np.float32) if dense else np.asarray(random.integers(0, shape[-1] + 1, shape[:-1]))
     weight, positive = (np.asarray(random.random(data.draw(broadcastable(shape)))) for _ in range(2))
     options = {"sample_weight": weight, "reduction": reduction, "label_kind": "dense" if dense else "class"}
     arguments = (4 * normal(random, *shape), labels)
-    assert_accurate("sigmoid_focal_loss", Case(arguments, options))
-    assert_accurate("sigmoid_cross_entropy_with_logits", Case(arguments, {**options, "pos_weight": positive}))
+    assert_accurate("sigmoid_focal_loss", Case(arguments, options), target=target)
+    assert_accurate(
+        "sigmoid_cross_entropy_with_logits", Case(arguments, {**options, "pos_weight": positive}), target=target
+    )
 
 
 @given(st.data(), shapes, st.sampled_from([0.0, 1.0, 2.0, 2.5, -1.0, math.inf]), st.booleans())
-def test_norms_over_any_axes(data, shape, p, keepdims):
+def test_norms_over_any_axes(target, data, shape, p, keepdims):
     axis = tuple(data.draw(st.lists(st.integers(0, len(shape) - 1), unique=True)))
     x = np.round(normal(np.random.default_rng(0), *shape), 1)
-    assert_accurate("p_norm", Case((x,), {"p": p, "axis": axis, "keepdims": keepdims, "ties": "split"}))
+    assert_accurate("p_norm", Case((x,), {"p": p, "axis": axis, "keepdims": keepdims, "ties": "split"}), target=target)
 
 
 @given(st.integers(0, 70), st.integers(0, 300), st.integers(0, 70), st.sampled_from("CF"), st.sampled_from("CF"))
-def test_products_at_any_size(rows, depth, columns, left, right):
+def test_products_at_any_size(target, rows, depth, columns, left, right):
     random = np.random.default_rng(0)
     x, y = np.asarray(normal(random, rows, depth), order=left), np.asarray(normal(random, depth, columns), order=right)
-    assert_accurate("mul", Case((x, y), {}))
+    assert_accurate("mul", Case((x, y), {}), target=target)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -21,6 +21,52 @@ def run(*arguments, status=0):
     return result.output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ("--form tir", "@T.prim_func"),
+        ("--form source --arch x86-64-v4", "<16 x float>"),
+        ("--form assembly --arch AARCH64", "fmla"),
+        ("--target opencl", "threadIdx.x"),
+        ("--target opencl --form source", "__kernel void tvmops_small_tiles"),
+        ("--target cuda --form source --dtype float16", "wmma::mma_sync"),
+        ("--target cuda --form assembly --arch sm_90", ".target sm_90"),
+    ],
+)
+def test_show(arguments, text):
+    assert text in run("show", "mul", *arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("--pass both", 2, "expected one of forward"),
+        ("--arch sm_80", 1, "expected one of x86-64"),
+        ("--target cuda --arch sm_70", 1, "expected sm_75 or later"),
+        ("--target opencl --form assembly", 2, "no portable way"),
+    ],
+)
+def test_show_refuses(arguments, status, text):
+    assert text in run("show", "mul", *arguments.split(), status=status)
+
+
+def test_commands_on_opencl():
+    assert "(opencl)" in run("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
+    assert "(opencl, group" in run("bench", "label_smooth", "--quick", "--target", "opencl")
+    assert "TVMOPS_OPENCL_DEVICE=0: " in run("doctor", "--target", "opencl")
+
+
+def test_commands_on_a_real_gpu(real_gpu):
+    assert real_gpu.model in run("doctor", "--target", "cuda")
+    assert real_gpu.model in run("bench", "label_smooth", "--quick", "--target", "cuda")
+
+
+def test_a_target_that_is_missing_fails_only_when_it_is_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "target cuda     not usable: the cuda target" in run("doctor")
+    assert "target cuda     PROBLEM: the cuda target" in run("doctor", "--target", "cuda", status=1)
+
+
 def test_list():
     assert [line.split()[0] for line in run("list").splitlines()[2:]] == list(ops.catalogue())
 
@@ -71,7 +117,7 @@ def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     for workload in suite.load(operator).workloads:
         problem = benchmark._problem(operator, workload, quick=True)
-        for field in (benchmark.contenders.on_numpy(problem), benchmark.contenders.on_torch(problem)):
+        for field in (benchmark.contenders.on_arrays(problem), benchmark.contenders.on_torch(problem)):
             assert len(field) > 1
             benchmark._check_agreement(workload, field)
 
@@ -100,7 +146,7 @@ def test_cache_commands_leave_other_files(tmp_path, monkeypatch):
 
 
 def test_doctor(tmp_path, monkeypatch):
-    assert "target llvm     usable" in run("doctor")
+    assert "target llvm     usable" in run("doctor", "--target", "llvm")
     (tmp_path / "file").touch()
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert "set TVMOPS_CACHE_DIR" in run("doctor", status=1)
+    assert "set TVMOPS_CACHE_DIR" in run("doctor", "--target", "llvm", status=1)

@@ -9,6 +9,8 @@ import pytest
 import tvmops
 from helpers import assert_close, assert_same, entropy, focal, normal
 
+pytestmark = pytest.mark.usefixtures("default_target")
+
 INF, NAN, LN2 = math.inf, math.nan, math.log(2)
 LOSSES = [
     (focal, tvmops.sigmoid_focal_loss_and_grad),

@@ -64,7 +64,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize("row", REFUSED, ids=lambda row: row[1])
-def test_refusal(row):
+def test_refusal(row, default_target):
     kind, text, function, *arguments, options = row
     out = np.full((1, 2, 3) if text.startswith("labels[0, 1]") else (2, 3), 7, np.float32)
     with pytest.raises(kind, match=f"^{function.__name__}: .*{re.escape(text)}") as caught:
@@ -73,7 +73,7 @@ def test_refusal(row):
     assert (out == 7).all()
 
 
-def test_a_bad_label_in_the_last_row_stops_the_first_write():
+def test_a_bad_label_in_the_last_row_stops_the_first_write(default_target):
     x, labels = np.zeros((100_000, 3), np.float32), np.zeros(100_000, int)
     labels[-1] = 4
     with pytest.raises(ValueError, match=re.escape("labels[99999] is 4")):

@@ -56,13 +56,13 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layout(random, layout):
+def test_layout(random, layout, default_target):
     for call in every_function(random):
         for got, expected in zip(call_with(LAYOUTS[layout], *call), call_with(np.copy, *call), strict=True):
             assert_same(got, expected)
 
 
-def test_zero_strides(random):
+def test_zero_strides(random, default_target):
     def repeated(values):
         return np.broadcast_to(values[:1], values.shape)
 
@@ -124,14 +124,14 @@ def test_dlpack_arrays_come_back_in_kind(random):
 
 
 @pytest.mark.parametrize("layout", ["transposed", "sliced", "reversed", "byte-swapped", "unaligned"])
-def test_out_in_any_layout(random, layout):
+def test_out_in_any_layout(random, layout, default_target):
     x, z = normal(random, 37, 91), random.random((37, 91), np.float32)
     out = LAYOUTS[layout](np.zeros_like(x))
     assert focal(x, z, out=out) is out
     assert_same(out.astype(np.float32), focal(x, z))
 
 
-def test_out_may_overlap_any_input(random):
+def test_out_may_overlap_any_input(random, default_target):
     for function, arguments, options in every_function(random, 91, 91):
         expected = call_with(np.copy, function, arguments, options)[-1]
         for number, values in enumerate(arguments):

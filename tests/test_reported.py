@@ -56,7 +56,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_reported_case(name):
+def test_reported_case(name, default_target):
     operator, dtype, (first, *rest), options, value, gradient = CASES[name]
     arguments = (stored(first, dtype), *rest)
     results = (

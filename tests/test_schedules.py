@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import tvmops
-from helpers import assert_accurate, loading, normal
-from tvmops import ops
+from helpers import assert_accurate, knob_choices, loading, normal, spec_of
 from tvmops.compiler import llvm
+from tvmops.compiler.tracing import trace
 from tvmops.evaluation.suite import Case
 from tvmops.runtime import host
-from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import cpu, knobs
 from tvmops.schedules.cpu.machine import MACHINES
 
@@ -35,17 +34,10 @@ def cases(random, dtype=np.float32):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {})
 
 
-def spec_of(operator, step, variant, dtype, arch):
-    (entry,) = (entry for entry in ops.catalogue()[operator].entries if entry.step == step)
-    return KernelSpec(entry, dtype, "float32", variant, "llvm", arch)
-
-
 @pytest.mark.parametrize("turn", range(7))
 def test_every_choice_of_every_knob(random, turn):
     def choose(spec):
-        declared = cpu.knobs(llvm.trace(spec)[1], MACHINES[HOST])
-        assert all(len(knob.choices) <= 7 for knob in declared)
-        return {"knobs": tuple((k.name, k.choices[(turn + n) % len(k.choices)]) for n, k in enumerate(declared))}
+        return {"knobs": knob_choices(cpu.knobs(trace(spec)[1], MACHINES[HOST]), turn)}
 
     with loading(choose):
         for operator, case in cases(random):
@@ -91,14 +83,14 @@ def test_the_loops_of_other_vector_widths(random, tmp_path, monkeypatch, machine
     ids=lambda kernel: kernel[0],
 )
 def test_code_is_vectorised_and_calls_no_maths_library(arch, multiply, kernel):
-    assembly = llvm.generate(spec_of(*kernel, arch))[0].inspect_source("asm")
+    assembly = llvm.generate(spec_of(*kernel, "llvm", arch))[0].inspect_source("asm")
     assert len(re.findall(multiply, assembly)) >= 20
     called = set(re.findall(r"^\s+(?:callq|bl)\s+(\w+)", assembly, re.MULTILINE))
     assert {name for name in called if not name.startswith("tvmops_")} <= {"memcpy", "memset"}
 
 
 def test_large_results_are_written_past_the_caches():
-    module, _ = llvm.generate(spec_of("label_smooth", "forward", "general", "float32", "x86-64-v3"))
+    module, _ = llvm.generate(spec_of("label_smooth", "forward", "general", "float32", "llvm", "x86-64-v3"))
     assert "vmovnt" in module.inspect_source("asm")
 
 

@@ -54,13 +54,13 @@ def test_tensors_give_the_bits_of_arrays(random, convert):
 
 
 @every
-def test_gradients_match_finite_differences(function):
+def test_gradients_match_finite_differences(function, default_target):
     assert torch.autograd.gradcheck(function, leaf(dtype=torch.float64))
 
 
 @every
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_backward_twice(function, dtype):
+def test_backward_twice(function, dtype, default_target):
     x = leaf(dtype=dtype)
     result = function(x)
     upstream = torch.randn_like(result)
@@ -91,7 +91,7 @@ def test_a_float16_mean_keeps_its_gradient_under_a_loss_scale():
     assert_close(x.grad, torch.full((2**20,), 1 / 16 / (1 + math.exp(4))), 2**-10)
 
 
-def test_values_and_gradients_match_pytorch():
+def test_values_and_gradients_match_pytorch(default_target):
     x, y, z, w = leaf(6, 7), leaf(7, 3), torch.randint(2, (6, 7)).float(), torch.rand(7)
     pairs = [
         (

@@ -96,10 +96,22 @@ def test_power(dtype, exponent):
     assert_within(error, exact * (3 + 2 * abs(exponent)), dtype, (1e-7, 2e-16))
 
 
-def test_floats_are_not_simplified_as_real_numbers():
+def test_floats_are_not_simplified_as_real_numbers(target):
     x, y = np.float32([1, np.inf, np.nan]), np.float32([1e30, 1, 1])
-    assert_same(run_formula(lambda _, x, y: (x + y) - y, "float32", x, y), np.float32([0, np.inf, np.nan]))
-    assert_same(run_formula(lambda _, x: x * 0 + (x - x), "float32", x), np.float32([0, np.nan, np.nan]))
+    assert_same(
+        run_formula(lambda _, x, y: (x + y) - y, "float32", x, y, target=target), np.float32([0, np.inf, np.nan])
+    )
+    assert_same(run_formula(lambda _, x: x * 0 + (x - x), "float32", x, target=target), np.float32([0, np.nan, np.nan]))
+
+
+@both_types
+def test_every_target_computes_the_bits_of_the_cpu(dtype, device_target):
+    def formula(number, x):
+        return vector_math.power(vector_math.log1p(vector_math.exp_of_minus(x)), number)
+
+    x = sweep(0.01, 20, dtype)[:4000]
+    expected = run_formula(formula, dtype, x, number=1.7)
+    assert_same(run_formula(formula, dtype, x, number=1.7, target=device_target), expected)
 
 
 def test_clamps_keep_nan():
@@ -108,12 +120,14 @@ def test_clamps_keep_nan():
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
-def test_half_types_convert_exactly_and_round_to_nearest_even(half):
+def test_half_types_convert_exactly_and_round_to_nearest_even(half, target):
     every = np.arange(2**16, dtype=np.uint16).view(half).astype(np.float32)
     name = np.dtype(half).name
-    assert_same(run_formula(lambda _, x: x, "float32", every.astype(half)), every)
+    assert_same(run_formula(lambda _, x: x, "float32", every.astype(half), target=target), every)
     with np.errstate(all="ignore"):
         ties = every[:-1] / 2 + every[1:] / 2
         payloads = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F7FFFFF]).view(np.float32)
         x = np.concatenate([every, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), payloads])
-        assert_same(run_formula(lambda _, x: x, name, x).astype(np.float32), x.astype(half).astype(np.float32))
+        assert_same(
+            run_formula(lambda _, x: x, name, x, target=target).astype(np.float32), x.astype(half).astype(np.float32)
+        )

@@ -1,17 +1,14 @@
-"""Write a TIR function statement by statement, with explicit vectors and 64-bit indices."""
+"""TIR for CPUs: explicit vectors, and memory at plain addresses."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 from tvm import ir, tirx
 
 from tvmops import dtypes
-
-Expr: TypeAlias = Any
+from tvmops.schedules.builder import Body, Cell, Expr, index, least, type_of
 
 # TIR has no non-temporal store, so one is imported as LLVM's own code.
 _STREAM = """\
@@ -23,45 +20,9 @@ define linkonce_odr i32 @{name}(i64 %address, <{words} x i32> %value) alwaysinli
 """
 
 
-def index(value: Expr) -> Expr:
-    """`value`, where a Python integer becomes an int64 constant."""
-    return tirx.const(value, "int64") if isinstance(value, int) else value
-
-
-def least(a: Expr, b: Expr) -> Expr:
-    """The smaller index."""
-    return tirx.Min(index(a), index(b))
-
-
-def greatest(a: Expr, b: Expr) -> Expr:
-    """The larger index."""
-    return tirx.Max(index(a), index(b))
-
-
-def quotient(a: Expr, b: Expr) -> Expr:
-    """The quotient of indices that are not negative, without the corrections of a floor division."""
-    return tirx.Div(index(a), index(b))
-
-
-def remainder(a: Expr, b: Expr) -> Expr:
-    """The remainder that goes with `quotient`."""
-    return tirx.Mod(index(a), index(b))
-
-
-def pick(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    """`yes` or `no`, without a branch."""
-    return tirx.Select(condition, index(yes), index(no))
-
-
 def vector_type(dtype: str, lanes: int) -> str:
     """The type of `lanes` elements."""
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
-
-
-def type_of(value: Expr) -> tuple[str, int]:
-    """The element type and the lanes of `value`."""
-    dtype, _, lanes = str(value.ty).partition("x")
-    return dtype, int(lanes or 1)
 
 
 def spread(value: Expr, lanes: int) -> Expr:
@@ -94,19 +55,6 @@ def counting(start: Expr, lanes: int) -> Expr:
 def first_lanes(count: Expr, lanes: int) -> Expr:
     """A mask of the first `count` lanes."""
     return tirx.LT(counting(0, lanes), spread(convert(least(count, lanes), "int32"), lanes))
-
-
-class Cell:
-    """A variable. LLVM keeps it in a register, and unlike a chain of TIR bindings it costs TVM no analysis."""
-
-    def __init__(self, function: Function, dtype: str) -> None:
-        self._function = function
-        self._buffer = tirx.decl_buffer((1,), dtype, "cell", layout=None)
-        function.allocations.append(tirx.AllocBuffer(self._buffer))
-        self.value: Expr = tirx.BufferLoad(self._buffer, [0])
-
-    def set(self, value: Expr) -> None:
-        self._function.emit(tirx.BufferStore(self._buffer, index(value), [0]))
 
 
 class Memory:
@@ -174,27 +122,15 @@ class Memory:
         self._function.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 4 - level, 1)))
 
 
-class Function:
+class Function(Body):
     """A C function that takes 64-bit integers. TVM lets it return nothing but 0."""
 
     def __init__(self, name: str, parameters: str) -> None:
+        super().__init__()
         self.name = name
         self.parameters = [tirx.Var(parameter, "int64") for parameter in parameters.split()]
-        self.allocations: list[Any] = []
         #: The LLVM source of functions that this one calls, by their names.
         self.imports: dict[str, str] = {}
-        self._prologue: list[Any] = []
-        self._blocks: list[list[Any]] = [[]]
-
-    def emit(self, statement: Any) -> None:
-        self._blocks[-1].append(statement)
-
-    def cell(self, initial: Expr) -> Cell:
-        """A new variable."""
-        initial = index(initial)
-        cell = Cell(self, str(initial.ty))
-        cell.set(initial)
-        return cell
 
     def let(self, value: Expr) -> Expr:
         """`value`, computed here and once."""
@@ -225,47 +161,10 @@ class Function:
             vector = combine(shuffle(whole, [*range(half)]), shuffle(whole, [*range(half, 2 * half)]))
         return self.let(vector)
 
-    @contextlib.contextmanager
-    def _block(self, close: Callable[[Any], Any]) -> Iterator[None]:
-        self._blocks.append([])
-        yield
-        statement = close(_sequence(self._blocks.pop()))
-        self.emit(statement)
-
-    @contextlib.contextmanager
-    def on_entry(self) -> Iterator[None]:
-        """Statements that run once, ahead of all others."""
-        self._blocks.append(self._prologue)
-        yield
-        self._blocks.pop()
-
-    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
-        return self._block(lambda body: tirx.IfThenElse(condition, body, None))
-
-    def otherwise(self) -> contextlib.AbstractContextManager[None]:
-        """The other branch of the `when` just before."""
-        branch = self._blocks[-1].pop()
-        return self._block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
-
-    def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
-        return self._block(functools.partial(tirx.While, condition))
-
-    @contextlib.contextmanager
-    def loop(self, start: Expr, stop: Expr, step: Expr = 1) -> Iterator[Expr]:
-        """Like ``for i in range(start, stop, step)``."""
-        counter, stop = self.cell(start), self.let(stop)
-        with self.repeat_while(counter.value < stop):
-            yield counter.value
-            counter.set(counter.value + step)
-
     def finish(self) -> Any:
         """The TIR function."""
         self.leave()
-        body = _sequence([*self.allocations, *self._prologue, *self._blocks[0]])
+        body = self.statements()
         for source in self.imports.values():
             body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body)
         return tirx.PrimFunc(self.parameters, body, ir.PrimType("int32")).with_attr("global_symbol", self.name)
-
-
-def _sequence(statements: list[Any]) -> Any:
-    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)

@@ -14,13 +14,15 @@ from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Map, Scalars
 from tvmops.runtime.plan import STATUS
+from tvmops.schedules.builder import Expr, index, least, pick, remainder
 from tvmops.schedules.cpu import stages
-from tvmops.schedules.cpu.builder import Expr, convert, first_lanes, index, least, pick, remainder, spread, zeros
+from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.operands import Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.rows import Rows
-from tvmops.schedules.cpu.vectorise import Vectors, from_memory, kind_of, memory_type, name_of, reachable, to_memory
+from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
+from tvmops.schedules.fields import kind_of, name_of, reachable
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 

@@ -10,11 +10,12 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.computes.graph import Matmul
-from tvmops.schedules.cpu.builder import Expr, least, quotient, remainder, spread, zeros
+from tvmops.schedules.builder import Expr, least, quotient, remainder
+from tvmops.schedules.cpu.builder import spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.packing import Matrix
 from tvmops.schedules.cpu.program import Kernel, Program
-from tvmops.schedules.cpu.vectorise import kind_of, reachable
+from tvmops.schedules.fields import the_one
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
@@ -59,7 +60,7 @@ class _Block:
 
     def __init__(self, f: Kernel, step: Matmul, height: Expr, width: Expr) -> None:
         self.f, self.step, knob = f, step, f.program.knobs
-        (self.product,) = (field for field in reachable([step.store]) if kind_of(field) == "product")
+        self.product = the_one("product", step.store)
         self.left, self.right = (Matrix(f, factor) for factor in self.product.inputs)
         dtype = self.product.dtype
         self.lanes, self.tile_rows, self.vectors = f.program.lanes, knob["matmul_rows"], knob["matmul_vectors"]
@@ -156,7 +157,7 @@ class _Block:
 
 def schedule(program: Program, step: Matmul) -> None:
     """Add the launch of `step`."""
-    (product,) = (field for field in reachable([step.store]) if kind_of(field) == "product")
+    product = the_one("product", step.store)
     rows, depth, columns = (Count(axis.name) for axis in (*product.inputs[0].axes, product.axes[1]))
     height, width, tasks = _blocks(program, rows, depth, columns)
     f = program.kernel("matmul")

@@ -13,22 +13,11 @@ from tvmops.computes.field import Field, Source
 from tvmops.computes.graph import placeholder
 from tvmops.computes.storage import decode, stored_as
 from tvmops.runtime.spec import Operand
-from tvmops.schedules.cpu.builder import (
-    Expr,
-    Function,
-    Memory,
-    convert,
-    greatest,
-    index,
-    least,
-    pick,
-    quotient,
-    remainder,
-    spread,
-    zeros,
-)
+from tvmops.schedules.builder import Expr, greatest, index, least, pick, quotient, remainder
+from tvmops.schedules.cpu.builder import Function, Memory, convert, spread, zeros
 from tvmops.schedules.cpu.program import Kernel, Program
-from tvmops.schedules.cpu.vectorise import Vectors, name_of
+from tvmops.schedules.cpu.vectorise import Vectors
+from tvmops.schedules.fields import name_of
 
 
 def repeat_items(

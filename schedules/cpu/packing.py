@@ -7,9 +7,10 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvmops.computes.field import Field
-from tvmops.schedules.cpu.builder import Expr, Function, first_lanes, least, pick, shuffle, zeros
+from tvmops.schedules.builder import Expr, least, pick
+from tvmops.schedules.cpu.builder import Function, first_lanes, shuffle, zeros
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.vectorise import kind_of, name_of, reachable
+from tvmops.schedules.fields import name_of, the_one
 
 
 def _transpose(f: Function, vectors: list[Expr]) -> list[Expr]:
@@ -31,7 +32,7 @@ class Matrix:
 
     def __init__(self, f: Kernel, field: Field) -> None:
         self._f, self._field, self._lanes = f, field, f.program.lanes
-        (self._stored,) = (given for given in reachable([field]) if kind_of(given) == "array")
+        self._stored = the_one("array", field)
         name = name_of(self._stored)
         rows, columns = (f.slot(axis.name) for axis in field.axes)
         self._memory, self._size = f.array(name, self._stored.dtype), f.let(rows * columns)

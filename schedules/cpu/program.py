@@ -10,46 +10,32 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Graph
-from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
-from tvmops.runtime.spec import Kind, Operand
-from tvmops.schedules.cpu.builder import Expr, Function, Memory, spread
+from tvmops.runtime.plan import Launch, Plan
+from tvmops.schedules.builder import Expr
+from tvmops.schedules.cpu.builder import Function, Memory, spread
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
-from tvmops.schedules.cpu.vectorise import Vectors, from_memory, kind_of, memory_type, name_of, to_memory
+from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
+from tvmops.schedules.fields import kind_of, name_of
+from tvmops.schedules.planner import Planner
 from tvmops.schedules.sizes import Count
 
 #: Bytes on each side of a scratch array, which whole vectors may spill into.
 MARGIN = 512
 
 
-class Program:
-    """Collects functions, derived sizes, workspace and launches."""
+class Program(Planner):
+    """Collects functions and their launches."""
 
     def __init__(
         self, graph: Graph, machine: Machine, knobs: dict[str, int], read_operand: Callable[[Field, Kernel], Expr]
     ) -> None:
-        self.machine, self.knobs, self.read_operand = machine, knobs, read_operand
+        super().__init__(graph, knobs)
+        self.machine, self.read_operand = machine, read_operand
         self.lanes = machine.lanes(graph.precision)
-        self.slots = list(HEADER)
-        for name, kind in graph.entry.params:
-            self.slots += [f"{name}.{part}" for part in Operand._fields] if kind is Kind.OPERAND else [name]
-        self.derived: dict[str, Size] = {STATUS: 0}
         self.functions: dict[str, Function] = {}
         #: How a kernel reads each sum of an earlier step.
         self.scalars: dict[Field, Callable[[Kernel], Expr]] = {}
-        self._workspace = Count(0)
         self._launches: list[tuple[Kernel, Count, bool]] = []
-
-    def derive(self, name: str, value: Count) -> Count:
-        """Give `value` a slot, so that kernels can read it."""
-        name = f"{name}.{len(self.derived)}"
-        self.derived[name] = value.size
-        return Count(name)
-
-    def reserve(self, size: Count) -> Count:
-        """The offset of `size` new bytes of workspace."""
-        offset = self.derive("offset", self._workspace)
-        self._workspace = offset + size.rounded_up(CACHE_LINE)
-        return offset
 
     def kernel(self, role: str) -> Kernel:
         """A new function that can be launched."""
@@ -71,8 +57,7 @@ class Program:
     def finish(self) -> tuple[dict[str, Any], Plan]:
         """The TIR functions by name, and their plan."""
         launches = tuple(Launch(k.name, tasks.size, k.scratch_bytes, flush) for k, tasks, flush in self._launches)
-        plan = Plan(tuple(self.slots), tuple(self.derived.items()), self._workspace.size, launches)
-        return {name: function.finish() for name, function in self.functions.items()}, plan
+        return {name: function.finish() for name, function in self.functions.items()}, self.plan(launches)
 
 
 class Kernel(Function):
@@ -111,9 +96,14 @@ class Kernel(Function):
         with self.on_entry():
             return self.memory(self._scratch + start, dtype)
 
+    def _wanted(self, name: str) -> Expr:
+        return tirx.NE(self.slot(name), tirx.const(0, "int64"))
+
     def _supply(self, field: Field) -> Expr | None:
         if kind_of(field) == "scalar":
             return self.slot(name_of(field), field.dtype)
+        if kind_of(field) == "wanted":
+            return self._wanted(name_of(field))
         if kind_of(field) == "operand":
             return self.program.read_operand(field, self)
         return self.program.scalars[field](self) if field in self.program.scalars else None
@@ -147,7 +137,7 @@ class Kernel(Function):
         `streamed` has a condition for each, under which it is written past the caches.
         """
         for name, value in {name: values[field] for name, field in stores.items()}.items():
-            with self.when(tirx.NE(self.slot(name), tirx.const(0, "int64"))):
+            with self.when(self._wanted(name)):
                 memory = self.array(name, stores[name].dtype)
                 if streamed is None:
                     memory.store(at, value, count)

@@ -13,11 +13,13 @@ from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Reduce
-from tvmops.schedules.cpu.builder import Expr, Memory, first_lanes, least, pick, quotient, remainder, zeros
+from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
+from tvmops.schedules.cpu.builder import Memory, first_lanes, zeros
 from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.program import Kernel, Program
-from tvmops.schedules.cpu.sweeps import COMBINE, Sweep, Tile
-from tvmops.schedules.cpu.vectorise import Vectors, kind_of, memory_type, reachable, to_memory
+from tvmops.schedules.cpu.sweeps import Sweep, Tile
+from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
+from tvmops.schedules.fields import COMBINE, kind_of, reachable
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 

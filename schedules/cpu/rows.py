@@ -7,10 +7,12 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvmops.computes.field import Field
-from tvmops.schedules.cpu.builder import Expr, Memory, counting, pick, quotient, remainder, spread, zeros
+from tvmops.schedules.builder import Expr, pick, quotient, remainder
+from tvmops.schedules.cpu.builder import Memory, counting, spread, zeros
 from tvmops.schedules.cpu.operands import Reader, repeat_items
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.vectorise import Vectors, kind_of, memory_type, name_of, reachable, to_memory
+from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
+from tvmops.schedules.fields import kind_of, name_of, reachable
 
 
 def _look_up(f: Kernel, field: Field, values: Vectors, lanes: int) -> Expr:

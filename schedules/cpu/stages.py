@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 
 from tvmops.computes.field import Field
-from tvmops.schedules.cpu.vectorise import reachable
+from tvmops.schedules.fields import reachable
 
 
 def cut(roots: list[Field], is_given: Callable[[Field], bool], depth: int) -> list[list[Field]]:

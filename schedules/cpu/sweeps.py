@@ -10,24 +10,12 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Axes
-from tvmops.schedules.cpu.builder import (
-    Cell,
-    Expr,
-    Memory,
-    convert,
-    counting,
-    first_lanes,
-    least,
-    remainder,
-    spread,
-    zeros,
-)
+from tvmops.schedules.builder import Cell, Expr, least, remainder
+from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.vectorise import from_memory, kind_of, name_of, reachable
-
-#: How each kind of reduction combines two values. 0 is neutral for both.
-COMBINE = {"sum": tirx.Add, "max": tirx.Max}
+from tvmops.schedules.cpu.vectorise import from_memory
+from tvmops.schedules.fields import COMBINE, kind_of, name_of, reachable
 
 #: Terms that a lane adds before the sum goes on in float64, and the longest row that counts as short.
 _RUN, _SHORT = 16, 20

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import tvmops
-from tvmops.cli import bench, cache, doctor, listing, verify
+from tvmops.cli import bench, cache, doctor, listing, show, verify
 
 
 class _Group(click.Group):
@@ -22,7 +22,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[listing.command, verify.command, bench.command, cache.command, doctor.command],
+    commands=[listing.command, verify.command, bench.command, show.command, cache.command, doctor.command],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tvmops.__version__, prog_name="tvmops")

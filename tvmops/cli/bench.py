@@ -13,6 +13,7 @@ from tvmops.cli import common, doctor
 from tvmops.evaluation import benchmark, suite
 from tvmops.evaluation.benchmark import Result
 from tvmops.evaluation.contenders import OURS
+from tvmops.runtime import places
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -31,21 +32,27 @@ def _check_files(json_file: Path | None, plot_file: Path | None) -> None:
         raise click.UsageError("--plot needs matplotlib: install tvmops with its extra, tvmops[plot]")
 
 
-def _milliseconds(seconds: float) -> str:
+def _milliseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "?"
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
 
-def _row(result: Result, judged: bool) -> list[str]:
+def _verdict(ratio: float, first: float, goal: float) -> str:
+    return f"{first:g}/{goal:g} {'goal' if ratio >= goal else 'met' if ratio >= first else 'MISSED'}"
+
+
+def _row(result: Result) -> list[str]:
     ours, peer = result.timings[OURS], result.timings[result.peer()]
     memory = "/".join("?" if timing.memory is None else f"{timing.memory / 1e6:.0f}" for timing in (ours, peer))
-    verdict = "goal" if result.ratio() >= result.goal else "met" if result.ratio() >= result.first else "MISSED"
     return [
         result.name if result.dtype == "float32" else f"{result.name}, {result.dtype}",
         "×".join(map(str, result.shape)),
         result.peer(),
         *map(_milliseconds, (peer.step, ours.step, result.limit)),
+        "?" if result.limit is None else f"{result.limit / ours.step:.0%}",
         f"{result.ratio():.2f}×",
-        *([f"{result.first:g}/{result.goal:g} {verdict}"] if judged else []),
+        *([_verdict(result.ratio(), *result.aims)] if result.aims else []),
         _milliseconds(ours.forward),
         f"{result.ratio('forward'):.2f}×",
         memory,
@@ -60,6 +67,7 @@ def _record(result: Result) -> dict[str, object]:
 @click.command("bench")
 @common.operators_argument
 @common.dtypes_option
+@common.target_option
 @click.option("--quick", is_flag=True, help="Smaller shapes and fewer turns.")
 @click.option(
     "--torch/--no-torch",
@@ -72,6 +80,7 @@ def _record(result: Result) -> dict[str, object]:
 def command(
     operators: list[str],
     types: list[str],
+    target: str,
     quick: bool,
     with_torch: bool | None,
     json_file: Path | None,
@@ -84,10 +93,10 @@ def command(
     with_torch = installed if with_torch is None else with_torch
     _check_files(json_file, plot_file)
     jobs = {
-        f"{workload.name}, {workload.dtype}": (operator, number, with_torch, quick)
+        f"{workload.name}, {workload.dtype}": (operator, number, target, with_torch, quick)
         for operator in operators
         for number, workload in enumerate(suite.load(operator).workloads)
-        if workload.dtype in types
+        if workload.dtype in types and target in workload.targets
     }
     if not jobs:
         raise click.UsageError(f"{', '.join(operators)}: there is no workload in {', '.join(types)}")
@@ -95,23 +104,23 @@ def command(
         os.environ.pop(name, None)
         os.environ.update({name: value} if value else {})
 
-    machine, judged = doctor.facts(), with_torch and not quick
+    device = places.for_host_arrays(target).device
+    machine = {**doctor.facts(), "target": target, "device": device.model}
     results: list[Result] = []
     try:
         results.extend(common.run_jobs(benchmark.measure, jobs, processes=1))
     finally:
         # What was measured before a failure or Ctrl-C is still reported.
         if results:
-            headers = ["case", "shape", "peer", "peer ms", "ours ms", "limit ms", "speed-up"]
-            headers += [*(["first/goal"] if judged else []), "forward ms", "speed-up", "MB ours/peer"]
-            common.show_table(headers, [_row(result, judged) for result in results], left=3)
-            click.echo(
-                f"\nForward plus backward, on {machine['threads']} threads of {machine['cpu']} ({machine['arch']})."
-            )
+            headers = ["case", "shape", "peer", "peer ms", "ours ms", "limit ms", "of limit", "speed-up"]
+            headers += [*(["first/goal"] if results[0].aims else []), "forward ms", "speed-up", "MB ours/peer"]
+            common.show_table(headers, [_row(result) for result in results], left=3)
+            threads = f"{machine['threads']} threads of " if target == "llvm" else ""
+            click.echo(f"\nForward plus backward, on {threads}{device.model} ({target}, {device.arch}).")
         if results and json_file:
             document = {"format": 1, "machine": machine, "quick": quick, "complete": len(results) == len(jobs)}
             json_file.write_text(json.dumps({**document, "results": [*map(_record, results)]}, indent=1) + "\n")
     if plot_file:
         from tvmops.evaluation import plot
 
-        plot.draw(results, judged, plot_file)
+        plot.draw(results, plot_file)

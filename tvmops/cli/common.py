@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tvmops import dtypes, ops
+from tvmops.runtime.spec import TARGETS
 
 T = TypeVar("T")
 
@@ -32,6 +33,9 @@ dtypes_option = click.option(
     type=click.Choice(dtypes.FLOATS, case_sensitive=False),
     callback=lambda _context, _parameter, given: list(dict.fromkeys(given or dtypes.FLOATS)),
     help="Only this type. May be repeated.",
+)
+target_option = click.option(
+    "--target", type=click.Choice(TARGETS, case_sensitive=False), default="llvm", show_default=True
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import shlex
 import subprocess
@@ -15,10 +16,22 @@ import click
 import tvmops
 from tvmops.compiler import toolchain
 from tvmops.errors import SetupError
-from tvmops.runtime import cache, host, kernels, pool
+from tvmops.runtime import cache, host, pool
+from tvmops.runtime.spec import TARGETS
 
-_PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch")
-_TRIAL = "import tvmops; assert tvmops.p_norm([3.0, 4.0], target={!r}) == 5"
+_PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch", "pyopencl", "cuda-bindings")
+_TRIAL = """
+import sys, numpy, tvmops
+try:
+    assert tvmops.p_norm(numpy.float32([3, 4]), target=sys.argv[1]) == 5, "a trial kernel gave a wrong value"
+except tvmops.Error as error:
+    sys.exit(str(error).splitlines()[0])
+device = tvmops.runtime.places.for_host_arrays(sys.argv[1]).device
+print(f"usable: a trial kernel gave the right value on {device.model} ({device.arch})")
+if sys.argv[1] == "opencl":
+    for text in tvmops.runtime.opencl.devices():
+        print(f"{'':16}TVMOPS_OPENCL_DEVICE={text}")
+"""
 
 
 def _version(package: str) -> str:
@@ -65,33 +78,34 @@ def _settings() -> str:
     return f"{host.thread_count()} threads, up to {pool.limit() >> 20} MB of results kept for reuse"
 
 
-def _trial(target: str) -> Callable[[], str]:
-    def run() -> str:
-        if target not in kernels.BACKENDS:
-            return "not in this version"
-        # In a process of its own, since a broken installation of TVM tends to crash.
-        done = subprocess.run(
-            [sys.executable, "-c", _TRIAL.format(target)], capture_output=True, text=True, check=False
-        )
-        if done.returncode:
-            raise SetupError((done.stderr.strip() or f"a trial ended with status {done.returncode}").splitlines()[-1])
-        return "usable: a trial kernel gave the right value"
-
-    return run
+def _trial(target: str) -> str:
+    # In a process of its own, since a broken installation of TVM or of a driver tends to crash.
+    done = subprocess.run([sys.executable, "-c", _TRIAL, target], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SetupError((done.stderr.strip() or f"a trial ended with status {done.returncode}").splitlines()[-1])
+    return done.stdout.strip()
 
 
 @click.command("doctor")
-def command() -> None:
-    """Show versions, CPU and threads, try each target, and say how to mend what is missing."""
+@click.option("--target", type=click.Choice(TARGETS, case_sensitive=False), help="Try only this one, and require it.")
+def command(target: str | None) -> None:
+    """Show versions, CPU and threads, try each target, and say how to mend what is missing.
+
+    The status is 1 if anything is wrong with llvm, or with the target that is named.
+    """
     for name, value in facts().items():
         click.echo(f"{name:16}{value}")
-    checks = {"TVM versions": _pins, "C compiler": _compiler, "cache": _cache, "settings": _settings}
+    checks: dict[str, Callable[[], str]] = {"TVM versions": _pins, "cache": _cache, "settings": _settings}
+    if target in (None, "llvm"):
+        checks["C compiler"] = _compiler
+    checks |= {f"target {one}": functools.partial(_trial, one) for one in TARGETS if target in (None, one)}
     healthy = True
-    for name, check in {**checks, **{f"target {target}": _trial(target) for target in kernels.TARGETS}}.items():
+    for name, check in checks.items():
         try:
             click.echo(f"{name:16}{check()}")
         except (tvmops.Error, metadata.PackageNotFoundError) as error:
-            click.echo(f"{name:16}PROBLEM: {error}")
-            healthy = False
+            optional = target is None and name in ("target cuda", "target opencl")
+            click.echo(f"{name:16}{'not usable' if optional else 'PROBLEM'}: {error}")
+            healthy = healthy and optional
     if not healthy:
         raise SystemExit(1)

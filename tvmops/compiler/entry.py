@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvmops.runtime.plan import STATUS, Plan, Size
 
-_FORMS = {"min": "least({}, {})", "max": "greatest({}, {})", "!": "(!{})", "?": "({} ? {} : {})"}
+_FORMS = {"min": "least({}, {})", "max": "greatest({}, {})", "?": "({} ? {} : {})"}
 
 _SOURCE = """\
 #include <stdint.h>

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import platform
 from typing import Any
 
 import tvm
 
 from tvmops.compiler import entry, toolchain
-from tvmops.computes.graph import Graph, Step
+from tvmops.compiler.tracing import trace
+from tvmops.errors import BadValueError
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import cpu
 from tvmops.schedules.cpu.machine import MACHINES
-
-
-def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
-    """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern."""
-    graph = Graph(spec)
-    compute = getattr(importlib.import_module(f"tvmops.computes.{spec.entry.operator}"), spec.entry.step)
-    return graph, compute(graph)
 
 
 def _target(arch: str) -> Any:
@@ -33,13 +26,20 @@ def _target(arch: str) -> Any:
     return tvm.target.Target({"kind": "llvm", "opt-level": 2, **machine})
 
 
+def schedule(spec: KernelSpec) -> tuple[dict[str, Any], Plan]:
+    """The TIR functions of `spec` by name, and the plan that launches them."""
+    if spec.arch not in MACHINES:
+        raise BadValueError(f"the architecture is {spec.arch!r}; expected one of {', '.join(MACHINES)} for llvm")
+    return cpu.schedule(*trace(spec), MACHINES[spec.arch], dict(spec.knobs))
+
+
 def generate(spec: KernelSpec) -> tuple[Any, Plan]:
     """TVM's LLVM module for `spec`, and the plan that launches its functions.
 
     The schedules emit flat, vectorised TIR, so only intrinsics are left to lower. TVM's standard pipelines are
     avoided on purpose: they simplify floats as if they were real numbers, and narrow indices to 32 bits.
     """
-    functions, plan = cpu.schedule(*trace(spec), MACHINES[spec.arch], dict(spec.knobs))
+    functions, plan = schedule(spec)
     target = _target(spec.arch)
     # A context of our own keeps the settings and instruments of other TVM code in this process out.
     with tvm.transform.PassContext():

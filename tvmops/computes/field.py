@@ -27,7 +27,7 @@ class Axis:
 class Source:
     """Where the elements of a field come from, when they are not an elementwise function of its inputs."""
 
-    #: "scalar", "array", "operand", "index", "table", or a reduction: "sum", "max" or "product".
+    #: "scalar", "wanted", "array", "operand", "index", "table", or a reduction: "sum", "max" or "product".
     kind: str
     name: str = ""
     #: For a reduction: the results that are needed. A schedule may leave the others undefined.

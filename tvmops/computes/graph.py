@@ -25,6 +25,8 @@ class Graph:
 
     def __init__(self, spec: KernelSpec) -> None:
         self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
+        #: Whether a step may end the call with a status. Reading one back would stall a device.
+        self.can_refuse = spec.target == "llvm"
 
     def axes(self, names: str) -> Axes:
         """New axes, with the integer parameters `names` as their extents."""
@@ -37,6 +39,10 @@ class Graph:
     def number(self, name: str) -> Field:
         """A float64 parameter."""
         return placeholder((), "float64", Source("scalar", name))
+
+    def wanted(self, name: str) -> Field:
+        """Whether the caller has given an address for the result `name`."""
+        return placeholder((), "bool", Source("wanted", name))
 
     def array(self, name: str, axes: Axes) -> Field:
         """An array of the kernel's type, in the type of its arithmetic."""
@@ -106,7 +112,7 @@ class Map:
 
 @dataclass(frozen=True)
 class Scalars:
-    """Write single values. Where `require` is false, end the call with status 1 instead."""
+    """Write single values. Where `require` is false, end the call with status 1 instead: see `Graph.can_refuse`."""
 
     stores: dict[str, Field] = field(default_factory=dict)
     require: Field | None = None
@@ -131,4 +137,15 @@ class Matmul:
     store: Field
 
 
-Step: TypeAlias = Map | Scalars | Reduce | Matmul
+@dataclass(frozen=True)
+class Copy:
+    """Copy elements of `dtype` from the array ``source`` to the array ``destination``, on a device.
+
+    Each array ``a`` has the integer parameter ``a_<axis>`` for each of `axes`: its stride in elements, of any sign.
+    """
+
+    axes: Axes
+    dtype: str
+
+
+Step: TypeAlias = Map | Scalars | Reduce | Matmul | Copy

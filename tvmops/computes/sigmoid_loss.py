@@ -78,19 +78,23 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     steps: list[Step]
     if labels.invalid is None:
         steps = [Map(axes, sums=(count,), when="counted" if gradient else ("&&", "counted", "losses"))]
+    elif not graph.can_refuse:
+        steps = [Map(axes[:1], sums=(count,), when="counted")]
     else:
         faults = total(choose(labels.invalid, 1, 0, real))
         steps = [Map(axes[:1], sums=(count, faults)), Scalars(require=faults.equals(0))]
     divisor = where(counted, count, normalizer)
     # A reduced loss over dense labels needs its count only at the end, and takes it on the way.
     counts_late = labels.invalid is None and not gradient
-    void = divisor.equals(0) & ~(counted & graph.integer("losses").equals(0)) if counts_late else divisor.equals(0)
+    void = divisor.equals(0) & ~(counted & ~graph.wanted("losses")) if counts_late else divisor.equals(0)
     skipped = labels.ignored | void
 
     terms = formula(graph, graph.array("logits", axes), labels)
     weight = graph.operand("sample_weight", axes)
     if terms.coefficient is not None:
         weight = weight * terms.coefficient
+    if labels.invalid is not None and not graph.can_refuse:
+        weight = weight * choose(labels.invalid, math.nan, 1, real)
 
     stores: dict[str, Field] = {}
     sums: tuple[Field, ...] = ()

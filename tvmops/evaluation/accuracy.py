@@ -12,7 +12,7 @@ import numpy as np
 from tvmops import dtypes, ops
 from tvmops.evaluation import suite
 from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored
-from tvmops.runtime import kernels
+from tvmops.runtime import kernels, places
 
 _FLOAT64_BOUND, _FLOAT64_FLOOR = 1e-12, 1e-290
 
@@ -46,24 +46,26 @@ def deviation(got: Values, exact: Exact, dtype: str) -> Deviation:
         return Deviation(float(np.max(error / allowed, initial=0)), float(np.max(relative, initial=0)))
 
 
-def check(operator: str, case: Case, dtype: str, random: Random) -> Iterator[tuple[str, Deviation]]:
+def check(
+    operator: str, case: Case, dtype: str, random: Random, target: str = "llvm"
+) -> Iterator[tuple[str, Deviation]]:
     """The error of each function of `operator` on `case`, with a random upstream gradient."""
     tests, (arguments, options) = suite.load(operator), case
     function, gradient, *both = ops.catalogue()[operator].functions
-    result = function(*arguments, **options)
+    result = function(*arguments, **options, target=target)
     upstream = stored(random.uniform(0.5, 2, result.shape) * random.choice([-1, 1], result.shape), result.dtype.name)
     with np.errstate(all="ignore"):
         exact = tests.reference(*arguments, **options)
         exact_gradients = tests.reference_gradients(upstream, *arguments, **options)
     yield function.__name__, deviation(result, exact, dtype)
 
-    gradients = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options)
+    gradients = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options, target=target)
     for got, wanted in zip(gradients if tests.differentiable > 1 else (gradients,), exact_gradients, strict=True):
         yield gradient.__name__, deviation(got, wanted, dtype)
 
     for fused in both:
         scale = float(random.uniform(2, 8))
-        loss, got = fused(*arguments, grad_scale=scale, **options)
+        loss, got = fused(*arguments, grad_scale=scale, **options, target=target)
         with np.errstate(all="ignore"):
             (wanted,) = tests.reference_gradients(np.float64(scale), *arguments, **options)
         yield fused.__name__, deviation(loss, exact, dtype)
@@ -86,18 +88,19 @@ class Report(NamedTuple):
         return not self.unchecked and all(found.share <= 1 for found in self.worst.values())
 
 
-def verify(operator: str, dtype: str, seed: int = 0) -> Report:
+def verify(operator: str, dtype: str, seed: int = 0, target: str = "llvm") -> Report:
     """Run all cases of `operator` in `dtype`."""
     random = np.random.default_rng(seed)
     kernels.loaded.clear()
     tests, entries = suite.load(operator), ops.catalogue()[operator].entries
+    entries, device = tuple(e for e in entries if target in e.targets), places.for_host_arrays(target).device
     cases = list(tests.cases(random, dtype))
-    findings = [finding for case in cases for finding in check(operator, case, dtype, random)]
+    findings = [finding for case in cases for finding in check(operator, case, dtype, random, target)]
     for name, got, exact in tests.autograd_entries(random, dtype, entries):
         findings.append((name, deviation(got, exact, dtype)))
     worst: dict[str, Deviation] = {}
     for name, found in findings:
         worst[name] = Deviation(*map(max, found, worst.get(name, found)))
-    forms = [(entry, form) for entry in entries for form in entry.forms() if form[0] == dtype]
-    unchecked = [".".join((entry.name, *form)) for entry, form in forms if (entry, "llvm", *form) not in kernels.loaded]
+    forms = [(entry, form) for entry in entries for form in entry.forms(target) if form[0] == dtype]
+    unchecked = [".".join((entry.name, *form)) for entry, form in forms if (entry, device, *form) not in kernels.loaded]
     return Report(operator, dtype, len(cases), len(forms), unchecked, worst)

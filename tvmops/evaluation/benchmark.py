@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import threadpoolctl
 
 from tvmops import ops
 from tvmops.errors import Error
-from tvmops.evaluation import contenders, limits, memory, suite
+from tvmops.evaluation import rigs, suite
 from tvmops.evaluation.contenders import OURS, Contender, Problem, as_numpy
 from tvmops.evaluation.suite import Workload, stored
-from tvmops.runtime import host
 
 #: Set for the measuring process before it starts. They give the peers their best; None unsets a variable.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
@@ -43,9 +39,9 @@ class Result(NamedTuple):
     dtype: str
     timings: dict[str, Timing]
     #: Seconds that a step would take at the machine's speed of copying, or of multiplying.
-    limit: float
-    first: float
-    goal: float
+    limit: float | None
+    #: The speed-up that is required and the one that is aimed at, where this run can be held to them.
+    aims: tuple[float, float] | None
 
     def peer(self, measure: str = "step") -> str:
         """The fastest peer."""
@@ -56,14 +52,14 @@ class Result(NamedTuple):
         return float(getattr(self.timings[self.peer(measure)], measure) / getattr(self.timings[OURS], measure))
 
 
-def _problem(operator: str, workload: Workload, quick: bool) -> Problem:
-    random, shape = np.random.default_rng(0), workload.shape
+def _problem(operator: str, workload: Workload, quick: bool, rows: int = 1, target: str = "llvm") -> Problem:
+    random, shape = np.random.default_rng(0), (rows * workload.shape[0], *workload.shape[1:])
     if quick:
         shape = (max(min(shape[0], _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
     made = workload.make(random, shape)
     arguments = tuple(stored(values, workload.dtype) if values.dtype == np.float32 else values for values in made)
     described = ops.catalogue()[operator]
-    result = described.functions[0](*arguments, **workload.options)
+    result = described.functions[0](*arguments, **workload.options, target=target)
     scale = _LOSS_SCALE if workload.dtype == "float16" and workload.options.get("reduction") == "mean" else 1
     upstream = stored(random.uniform(0.5, 1.5, result.shape) * scale, result.dtype.name)
     return Problem(described, suite.load(operator), arguments, workload.options, upstream)
@@ -79,18 +75,6 @@ def _check_agreement(workload: Workload, field: dict[str, Contender]) -> None:
                 raise Error(f"{workload.name}: tvmops and {name} differ by {gap:.1e}, so they were not timed")
 
 
-def _burst(call: Callable[[], Any], seconds: float) -> float:
-    """The median time of some calls in a row, after one that wakes the threads."""
-    call()
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def _settle() -> None:
     """Wait until the last contender's threads have stopped spinning."""
     for _ in range(100):
@@ -100,35 +84,32 @@ def _settle() -> None:
             return
 
 
-def _limit(problem: Problem, threads: int) -> float:
+def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
     arguments, tests = problem.arguments, problem.suite
     if tests.flops:
-        return tests.flops(*arguments) * (1 + tests.differentiable) / limits.flops_per_second(threads)
+        rate = rig.flops_per_second()
+        return rate and tests.flops(*arguments) * (1 + tests.differentiable) / rate
     inputs = sum(values.nbytes for values in arguments) * (2 if tests.gradient_reads_inputs else 1)
     gradients = sum(values.nbytes for values in arguments[: tests.differentiable])
-    return (inputs + gradients + 2 * problem.upstream.nbytes) / limits.bytes_per_second(threads)
+    return (inputs + gradients + 2 * problem.upstream.nbytes) / rig.bytes_per_second()
 
 
-def measure(operator: str, number: int, with_torch: bool, quick: bool) -> Result:
+def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
     """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
-    workload, threads = suite.load(operator).workloads[number], host.requested_threads() or host.usable_cpus()
-    if with_torch:
-        import torch
-
-        torch.set_num_threads(threads)
-    threadpoolctl.threadpool_limits(threads)
-    problem = _problem(operator, workload, quick)
-    field = contenders.on_torch(problem) if with_torch else contenders.on_numpy(problem)
+    workload, rig = suite.load(operator).workloads[number], rigs.rig(target, with_torch)
+    problem = _problem(operator, workload, quick, rig.rows, target)
+    field = rig.contenders(problem)
     _check_agreement(workload, field)
 
     turns: dict[str, list[list[float]]] = {name: [] for name in field}
     for _ in range(3 if quick else 7):
         for name, contender in field.items():
             _settle()
-            turns[name].append([_burst(call, 0.02 if quick else 0.1) for call in contender])
+            turns[name].append([rig.burst(call, 0.02 if quick else 0.1) for call in contender])
     timings = {}
     for name, contender in field.items():
         forward, step = np.median(turns[name], axis=0).tolist()
-        timings[name] = Timing(forward, step, memory.peak_extra(contender.step))
-    shape, limit = problem.arguments[0].shape, _limit(problem, threads)
-    return Result(operator, workload.name, shape, workload.dtype, timings, limit, workload.first, workload.goal)
+        timings[name] = Timing(forward, step, rig.memory(contender.step))
+    aims = None if quick else rig.aims(workload, problem.suite.flops is not None)
+    shape, limit = problem.arguments[0].shape, _limit(problem, rig)
+    return Result(operator, workload.name, shape, workload.dtype, timings, limit, aims)

@@ -33,7 +33,9 @@ class Problem(NamedTuple):
 
 def as_numpy(value: Any) -> Values:
     """A contender's result, in float32."""
-    return np.asarray(value.detach().float() if hasattr(value, "detach") else value, np.float32)
+    if hasattr(value, "queue"):
+        value = value.view(f"u{value.dtype.itemsize}").get().view(value.dtype)
+    return np.asarray(value.detach().float().cpu() if hasattr(value, "detach") else value, np.float32)
 
 
 def _numpy_peer(problem: Problem) -> Contender:
@@ -46,27 +48,28 @@ def _numpy_peer(problem: Problem) -> Contender:
     return Contender(formula, step)
 
 
-def on_numpy(problem: Problem) -> dict[str, Contender]:
-    """The operator and its ``_grad`` companion on NumPy arrays, against the formula in NumPy."""
+def on_arrays(problem: Problem, convert: Callable[[Values], Any] = np.asarray) -> dict[str, Contender]:
+    """The operator and its ``_grad`` companion on converted arrays, against the formula in NumPy."""
     function, gradient, *_ = problem.operator.functions
-    forward = functools.partial(function, *problem.arguments, **problem.options)
-    inputs = problem.arguments if problem.suite.gradient_reads_inputs else ()
+    upstream, *arguments = map(convert, (problem.upstream, *problem.arguments))
+    forward = functools.partial(function, *arguments, **problem.options)
+    inputs = arguments if problem.suite.gradient_reads_inputs else ()
 
     def step() -> tuple[Any, ...]:
-        result, gradients = forward(), gradient(problem.upstream, *inputs, **problem.options)
+        result, gradients = forward(), gradient(upstream, *inputs, **problem.options)
         return result, *(gradients if problem.suite.differentiable > 1 else (gradients,))
 
     return {OURS: Contender(forward, step), "numpy": _numpy_peer(problem)}
 
 
-def on_torch(problem: Problem) -> dict[str, Contender]:
-    """The operator through autograd, against PyTorch eager and compiled, and NumPy's BLAS where arithmetic rules."""
+def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
+    """The operator through autograd, against PyTorch eager and compiled, and NumPy's BLAS for a CPU's products."""
     import torch
 
     def tensor(values: Values) -> Any:
         if values.dtype.name == "bfloat16":
-            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).clone()
-        return torch.from_numpy(values).clone()
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
+        return torch.from_numpy(values).to(device, copy=True)
 
     plain, upstream = [tensor(values) for values in problem.arguments], tensor(problem.upstream)
     leaves = [values.detach().requires_grad_() for values in plain[: problem.suite.differentiable]]
@@ -89,4 +92,4 @@ def on_torch(problem: Problem) -> dict[str, Contender]:
         "compile": torch.compile(formula, dynamic=False),
     }
     contenders = {name: contender(function) for name, function in functions.items()}
-    return {**contenders, "numpy": _numpy_peer(problem)} if problem.suite.flops else contenders
+    return {**contenders, "numpy": _numpy_peer(problem)} if problem.suite.flops and device == "cpu" else contenders

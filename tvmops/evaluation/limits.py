@@ -12,7 +12,7 @@ import numpy as np
 
 from tvmops.runtime import cache, host
 
-_COPIED_BYTES = 256 << 20
+COPIED_BYTES = 256 << 20
 _CHAINS, _ROUNDS = 12, 5_000_000
 #: The lanes of each instruction set, and the compiler's name for its features.
 _VECTORS = {"x86-64-v3": (8, "avx2,fma"), "x86-64-v4": (16, "avx512f")}
@@ -41,7 +41,7 @@ def _best_time(task: Callable[[int], object], threads: int) -> float:
 @functools.cache
 def bytes_per_second(threads: int) -> float:
     """Bytes read plus bytes written, in a copy between two large arrays that are already in memory."""
-    source = np.ones((threads, _COPIED_BYTES // threads), np.uint8)
+    source = np.ones((threads, COPIED_BYTES // threads), np.uint8)
     copy = np.ones_like(source)
     return 2 * source.size / _best_time(lambda thread: np.copyto(copy[thread], source[thread]), threads)
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from tvmops.evaluation.benchmark import Result
 
 
-def draw(results: list[Result], with_targets: bool, path: Path) -> None:
+def draw(results: list[Result], path: Path) -> None:
     """One bar for each workload: its speed-up over the fastest peer."""
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(results)), layout="constrained")
     axes, rows = figure.subplots(), range(len(results))
@@ -18,8 +18,8 @@ def draw(results: list[Result], with_targets: bool, path: Path) -> None:
     axes.bar_label(bars, labels, padding=3, fontsize=8)
     axes.set_yticks(rows, [f"{r.name}, {'×'.join(map(str, r.shape))}, {r.dtype}" for r in results], fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    if with_targets:
-        axes.scatter([result.first for result in results], rows, marker="|", color="#e8a33d", label="required")
+    if required := [result.aims[0] for result in results if result.aims]:
+        axes.scatter(required, rows, marker="|", color="#e8a33d", label="required")
         axes.legend(loc="upper right")
     axes.invert_yaxis()
     axes.margins(x=0.15, y=0.01)

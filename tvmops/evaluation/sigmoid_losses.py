@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times
-from tvmops.runtime.kernels import kernel
+from tvmops.runtime.places import HOST
 from tvmops.runtime.spec import Entry
 
 
@@ -113,7 +113,7 @@ def rescaling(random: Random, dtype: str, entries: tuple[Entry, ...]) -> Iterato
         if entry.step == "rescale" and dtype in entry.types:
             values, factor = logits(random, (70_001,), dtype, special=True), float(random.uniform(2, 8))
             exact = real(values) * factor
-            kernel(entry, "llvm", dtype, dtype)(values.size, factor, values.ctypes.data)
+            HOST.kernel(entry, dtype, dtype)(values.size, factor, values.ctypes.data)
             yield f"{entry.operator}_grad", values, Exact(exact, np.abs(exact))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tvmops import dtypes
-from tvmops.runtime.spec import Entry
+from tvmops.runtime.spec import TARGETS, Entry
 
 Values: TypeAlias = NDArray[Any]
 Random: TypeAlias = np.random.Generator
@@ -62,11 +62,12 @@ class Workload:
     shape: tuple[int, ...]
     #: Makes the array arguments, in float32 where they take the workload's type, for a shape.
     make: Callable[[Random, tuple[int, ...]], tuple[Values, ...]]
-    #: The speed-up over the fastest peer that is required, and the one that is aimed at.
+    #: On a CPU: the speed-up over the fastest peer that is required, and the one that is aimed at.
     first: float
     goal: float
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
+    targets: tuple[str, ...] = TARGETS
 
 
 @dataclass(frozen=True)

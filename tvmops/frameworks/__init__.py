@@ -31,11 +31,24 @@ def _convert(value: Any) -> Array:
     return ndarray.wrap(values)
 
 
+def _opencl_array() -> Any:
+    return getattr(sys.modules.get("pyopencl.array"), "Array", ())
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is some library's array, and not something to convert to one."""
+    return hasattr(value, "__dlpack__") or isinstance(value, _opencl_array())
+
+
 def _adapter(kind: type) -> Callable[[Any], Array]:
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         from tvmops.frameworks import tensor
 
         return tensor.wrap
+    if issubclass(kind, _opencl_array()):
+        from tvmops.frameworks import cl_array
+
+        return cl_array.wrap
     if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | np.generic):
         from tvmops.frameworks import dlpack
 
@@ -68,7 +81,7 @@ def autocast(array: Array, rule: str) -> Array:
 def refuse_tracked(function: str, names: tuple[str, ...], inputs: Inputs) -> None:
     """Raise if autograd expects a gradient for one of `inputs`."""
     for name, value in zip(names, inputs, strict=True):
-        if type(value) is Array and value.tracked:
+        if isinstance(value, Array) and value.tracked:
             raise BadValueError(
                 f"{function}: {name} requires a gradient, which this function does not provide for it; "
                 "expected a detached tensor, or a call under torch.no_grad()"
@@ -78,7 +91,7 @@ def refuse_tracked(function: str, names: tuple[str, ...], inputs: Inputs) -> Non
 def run(call: Call, inputs: Inputs, out: Any) -> Any:
     """The result of `call`, recorded by autograd if an input requires a gradient."""
     for value in inputs:
-        if type(value) is Array and value.tracked:
+        if isinstance(value, Array) and value.tracked:
             break
     else:
         return call.forward(inputs, out)

@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops import dtypes
+from tvmops.runtime.places import HOST, Address, Place
 
 Shape: TypeAlias = tuple[int, ...]
-Slots: TypeAlias = tuple[float, ...]
+Slots: TypeAlias = tuple[Any, ...]
 
 
 class Framework(Protocol):
     """A module that adapts one kind of array."""
 
     def view(self, array: Array) -> NDArray[Any]:
-        """The array's values, in its own memory where NumPy can describe that."""
+        """For a host array: its values, in its own memory where NumPy can describe that."""
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         """A new contiguous array of the same kind as `like`."""
@@ -33,51 +34,90 @@ class Framework(Protocol):
 
 
 class Array:
-    """An array on the host. It keeps alive any copy that it makes for a kernel."""
+    """An array on the host; see `tvmops.frameworks.device` for the others. It keeps alive any copy that it makes."""
 
     __slots__ = ("_copies", "address", "dtype", "framework", "owner", "shape", "tracked")
+    place: Place = HOST
 
     def __init__(
-        self, framework: Framework, owner: Any, shape: Shape, dtype: str, address: int | None, tracked: bool = False
+        self, framework: Framework, owner: Any, shape: Shape, dtype: str, address: Address | None, tracked: bool = False
     ) -> None:
         self.framework, self.owner, self.shape, self.dtype = framework, owner, shape, dtype
         #: None unless the elements are contiguous, aligned and in the machine's byte order.
         self.address = address
         #: Whether autograd expects a gradient for it.
         self.tracked = tracked
-        self._copies: tuple[NDArray[Any], ...] = ()
+        self._copies: list[Any] = []
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def strides(self) -> Shape:
+        """In bytes."""
+        return self.view().strides
+
+    @property
+    def writable(self) -> bool:
+        return self.view().flags.writeable
+
     def view(self) -> NDArray[Any]:
-        """The values, as a NumPy array."""
+        """The values of a host array, as a NumPy array."""
+        assert self.place is HOST
         return self.framework.view(self)
 
-    def hold(self, values: NDArray[Any], dtype: str | None = None) -> int:
+    def _hold(self, values: NDArray[Any], dtype: str | None = None) -> int:
         """The address of `values` in the form that kernels read, which is a copy if need be."""
         values = np.require(values, dtypes.NUMPY[dtype or self.dtype], ("C", "A"))
-        self._copies += (values,)
+        self._copies.append(values)
         return values.ctypes.data
 
-    def contiguous(self, dtype: str | None = None) -> int:
+    def contiguous(self, dtype: str | None = None) -> Address:
         """The address of the elements in row-major order, optionally as another type."""
         if self.address is not None and (dtype is None or dtype == self.dtype):
             return self.address
-        return self.hold(self.view(), dtype)
+        return self._hold(self.view(), dtype)
+
+    def column_major(self, split: int) -> Address | None:
+        """The address of the elements, if they lie as a column-major matrix whose rows are the first `split` axes."""
+        turned = self.view().transpose(*range(split, len(self.shape)), *range(split))
+        return self._hold(turned) if turned.flags.c_contiguous else None
+
+    def broadcast_to(self, shape: Shape) -> Array:
+        """A view in which axes of length 1 are repeated."""
+        from tvmops.frameworks import ndarray
+
+        return ndarray.wrap(np.broadcast_to(self.view(), shape))
 
     def operand(self, shape: Shape, read_as: Shape | None = None) -> Slots:
         """The slots of an `Operand` that broadcasts to `shape`. `read_as` is our shape with other axes of length 1."""
         own, address = self.shape if read_as is None else read_as, self.address
         if address is not None:
-            needed, layout = _layout(own, shape)
+            needed, layout = fold(own, shape)
             if needed == own:
                 return (address, dtypes.CODE[self.dtype], 0.0, *layout)
+        return self._gathered(own, shape)
+
+    def _gathered(self, own: Shape, shape: Shape) -> Slots:
+        """`operand` for any layout. An axis with a stride of 0 is not copied out."""
         values = self.view().reshape(own)
         values = values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
-        needed, layout = _layout(values.shape, shape)
-        return (self.hold(np.broadcast_to(values, needed)), dtypes.CODE[self.dtype], 0.0, *layout)
+        needed, layout = fold(values.shape, shape)
+        return (self._hold(np.broadcast_to(values, needed)), dtypes.CODE[self.dtype], 0.0, *layout)
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two may share memory."""
+        return other.place is HOST and np.may_share_memory(self.view(), other.view())
+
+    def assign(self, source: Array) -> None:
+        """Copy the elements of an array of the same shape, type and place."""
+        np.copyto(self.view(), source.view())
+
+
+def row_major(shape: Shape, itemsize: int) -> Shape:
+    """The strides of a contiguous array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def constant(value: float) -> Slots:
@@ -86,7 +126,7 @@ def constant(value: float) -> Slots:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(own: Shape, shape: Shape) -> tuple[Shape, Shape]:
+def fold(own: Shape, shape: Shape) -> tuple[Shape, Shape]:
     """The shape in which an array of shape `own` must be stored, and its ``(outer, repeat, inner, repeat)``.
 
     Two runs of kept axes are read in place. An array with more is repeated until it has two.

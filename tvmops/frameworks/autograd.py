@@ -36,7 +36,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         if call.reads_inputs:
             others, held = list(inputs), [None] * len(inputs)
             for number, value in enumerate(inputs):
-                if type(value) is Array and value.framework is tensor:
+                if isinstance(value, Array) and value.framework is tensor:
                     others[number], held[number] = None, value.owner
             ctx.others = others
             ctx.save_for_backward(*held)

@@ -6,7 +6,10 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from tvmops.errors import BadValueError
+from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
+from tvmops.runtime.places import Place
 
 #: The array arguments of a call. An optional one may be a plain number, or absent.
 Inputs: TypeAlias = Sequence[Any]
@@ -19,11 +22,28 @@ class Call(abc.ABC):
 
     #: The function that the user called, for messages.
     name: str
+    place: Place
     #: The names of the inputs. The first `differentiable` of them have a gradient.
     inputs: tuple[str, ...]
     differentiable = 1
     #: Whether `backward` reads the inputs.
     reads_inputs = True
+
+    def take(self, name: str, value: Any) -> Any:
+        """The argument `name`, as kernels in the call's place can read it."""
+        if not isinstance(value, Array) or value.place is self.place:
+            return value
+        try:
+            return device.take(self.place, value)
+        except BadValueError as error:
+            raise BadValueError(f"{self.name}: {name} {error}") from None
+
+    def here(self, inputs: Inputs) -> Inputs:
+        """`take` for each input."""
+        for value in inputs:
+            if isinstance(value, Array) and value.place is not self.place:
+                return [self.take(name, value) for name, value in zip(self.inputs, inputs, strict=True)]
+        return inputs
 
     @abc.abstractmethod
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:

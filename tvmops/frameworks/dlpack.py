@@ -1,8 +1,7 @@
-"""Arrays of any other library that speaks DLPack."""
+"""Host arrays of any other library that speaks DLPack."""
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from typing import Any, NamedTuple, cast
 
@@ -11,17 +10,10 @@ from numpy.typing import NDArray
 
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
-from tvmops.frameworks import ndarray
+from tvmops.frameworks import capsules, ndarray
 from tvmops.frameworks.array import Array, Framework, Shape
 
 _SELF = cast(Framework, sys.modules[__name__])
-_CPU, _UINT, _BFLOAT = 1, 1, 4  # DLDeviceType and DLDataTypeCode, from dlpack.h
-#: Where the type's code lies in each kind of capsule.
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _Retyped:
@@ -35,10 +27,9 @@ class _Retyped:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
-        if code.value == self._old:
-            code.value, self.changed = self._new, True
+        tensor, _ = capsules.contents(capsule)
+        if tensor.code == self._old:
+            tensor.code, self.changed = self._new, True
         return capsule
 
 
@@ -49,10 +40,14 @@ class _Foreign(NamedTuple):
 
 def wrap(original: Any) -> Array:
     """`original` as an `Array`, without a copy."""
-    device = original.__dlpack_device__()[0] if hasattr(original, "__dlpack_device__") else _CPU
-    if device != _CPU:
-        raise BadValueError(f"is on a device of DLPack type {int(device)}; expected host memory, for the llvm target")
-    exporter = _Retyped(original, _BFLOAT, _UINT)
+    kind, number = original.__dlpack_device__() if hasattr(original, "__dlpack_device__") else (capsules.CPU, 0)
+    if kind in (capsules.CUDA, capsules.CUDA_MANAGED):
+        from tvmops.frameworks import cuda_dlpack
+
+        return cuda_dlpack.wrap(original, int(number))
+    if kind not in (capsules.CPU, capsules.CUDA_HOST):
+        raise BadValueError(f"is on a device of DLPack type {int(kind)}; expected the host or a CUDA device")
+    exporter = _Retyped(original, capsules.BFLOAT, capsules.UINT)
     try:
         values = np.from_dlpack(cast(Any, exporter))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -74,14 +69,11 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
 def result(array: Array) -> Any:
     """An array of the original's library, or of NumPy where that library has no ``from_dlpack``."""
     original, values = array.owner
-    if hasattr(original, "__array_namespace__"):
-        library = original.__array_namespace__()
-    else:
-        library = sys.modules.get(type(original).__module__.partition(".")[0])
+    library = capsules.library_of(original)
     if not hasattr(library, "from_dlpack") or library is np:
         return values
     return library.from_dlpack(
-        _Retyped(values.view(np.uint16), _UINT, _BFLOAT) if array.dtype == "bfloat16" else values
+        _Retyped(values.view(np.uint16), capsules.UINT, capsules.BFLOAT) if array.dtype == "bfloat16" else values
     )
 
 

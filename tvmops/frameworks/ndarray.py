@@ -14,11 +14,11 @@ from tvmops.errors import BadTypeError
 from tvmops.frameworks.array import Array, Framework, Shape
 from tvmops.runtime import pool
 
-_SELF = cast(Framework, sys.modules[__name__])
+FRAMEWORK = cast(Framework, sys.modules[__name__])
 _NAMES = {dtype: name for name, dtype in dtypes.NUMPY.items()}
 
 
-def wrap(values: NDArray[Any], framework: Framework = _SELF, owner: Any = None) -> Array:
+def wrap(values: NDArray[Any], framework: Framework = FRAMEWORK, owner: Any = None) -> Array:
     """`values` as an `Array`. The errors leave out the operator and the argument, which the caller adds."""
     dtype, flags = _NAMES.get(values.dtype), values.flags
     ready = dtype is not None and flags.c_contiguous and flags.aligned

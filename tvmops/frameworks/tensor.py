@@ -13,7 +13,9 @@ from torch.autograd import forward_ad
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks.array import Array, Framework, Shape
-from tvmops.runtime import pool
+from tvmops.frameworks.device import DeviceArray
+from tvmops.runtime import cuda, pool
+from tvmops.runtime.places import Allocation, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
 _TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, name)}
@@ -28,12 +30,32 @@ def _refuse_unusual(tensor: Any) -> None:
         raise BadTypeError("is a DTensor; expected a plain tensor, such as its to_local() or full_tensor()")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise BadTypeError(f"is a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
-    if not tensor.is_cpu:
-        raise BadValueError(f"is on {tensor.device}; expected the CPU, since llvm is the only target of this version")
+    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and torch.version.hip):
+        raise BadValueError(f"is on {tensor.device}; expected the CPU or an NVIDIA GPU")
     if tensor.dtype not in _NAMES:
         raise BadTypeError(f"holds {tensor.dtype}; expected real numbers")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BadTypeError(f"is a {type(tensor).__name__}, which handles its own operations; expected a plain tensor")
+
+
+class _CurrentStream(cuda.CudaStream):
+    """PyTorch's current stream of a device, with its allocator."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(cuda.gpu(device.index), torch.cuda.current_stream(device).cuda_stream)
+        self.torch_device = device
+
+    def allocate(self, size: int) -> Allocation:
+        memory = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
+        return Allocation(Pointer(None, memory.data_ptr()), memory)
+
+
+def _on_cuda(tensor: Any, shape: Shape, dtype: str) -> Array:
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+    strides = None if tensor.is_contiguous() else tuple(step * dtypes.ITEMSIZE[dtype] for step in tensor.stride())
+    place, start = _CurrentStream(tensor.device), Pointer(None, tensor.data_ptr())
+    tracked = tensor.requires_grad and _grad_enabled()
+    return DeviceArray(_SELF, tensor, shape, dtype, place, start, strides, tracked=tracked)
 
 
 def wrap(tensor: Any) -> Array:
@@ -50,6 +72,8 @@ def wrap(tensor: Any) -> Array:
         raise BadValueError("has no memory behind it; expected a tensor that holds its values")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
+    if not tensor.is_cpu:
+        return _on_cuda(tensor, shape, dtype)
     ready = tensor.is_contiguous() and not tensor.is_neg() and not address % dtypes.ITEMSIZE[dtype]
     return Array(_SELF, tensor, shape, dtype, address if ready else None, tensor.requires_grad and _grad_enabled())
 
@@ -62,6 +86,9 @@ def view(array: Array) -> NDArray[Any]:
 
 
 def empty(shape: Shape, dtype: str, like: Array) -> Array:
+    if isinstance(like.place, _CurrentStream):
+        tensor = torch.empty(shape, dtype=_TYPES[dtype], device=like.place.torch_device)
+        return DeviceArray(_SELF, tensor, shape, dtype, like.place, Pointer(None, tensor.data_ptr()))
     size = math.prod(shape) * dtypes.ITEMSIZE[dtype]
     if size < pool.SMALLEST or not pool.limit():
         tensor = torch.empty(shape, dtype=_TYPES[dtype], device=_CPU)
@@ -83,6 +110,7 @@ def mark_written(array: Array) -> None:
 
 def autocast(array: Array, rule: str) -> Array:
     """`array` as autocast hands it to an operator that runs in "float32", or in the "lower" precision."""
-    if array.dtype not in ("float32", *dtypes.HALVES) or not torch.is_autocast_enabled("cpu"):
+    kind = "cpu" if array.owner.is_cpu else "cuda"
+    if array.dtype not in ("float32", *dtypes.HALVES) or not torch.is_autocast_enabled(kind):
         return array
-    return wrap(array.owner.to(torch.float32 if rule == "float32" else torch.get_autocast_dtype("cpu")))
+    return wrap(array.owner.to(torch.float32 if rule == "float32" else torch.get_autocast_dtype(kind)))

@@ -12,7 +12,9 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks.array import Array, Shape, Slots, constant
-from tvmops.runtime import kernels
+from tvmops.runtime import places
+from tvmops.runtime.places import Place
+from tvmops.runtime.spec import TARGETS
 
 
 def bad_value(function: str, name: str, came: str, expected: str) -> BadValueError:
@@ -67,15 +69,17 @@ def choice(function: str, name: str, value: Any, choices: Collection[str]) -> st
     return value
 
 
-def target(function: str, value: Any) -> str:
-    """The target to run on."""
-    if value is None:
-        return "llvm"
-    if choice(function, "target", value, kernels.TARGETS) not in kernels.BACKENDS:
-        raise bad_value(
-            function, "target", f"is {value!r}, which this version lacks", " or ".join(map(repr, kernels.BACKENDS))
-        )
-    return str(value)
+def place(function: str, target: Any, name: str, first: Array) -> Place:
+    """Where a call runs, given its `target` and its first array, the argument `name`."""
+    found = first.place
+    if target is not None and choice(function, "target", target, TARGETS) != found.device.target:
+        if found is not places.HOST:
+            expected = f"None or {found.device.target!r}, as {name} is on {found.device.name}"
+            raise bad_value(function, "target", f"is {target!r}", expected)
+        found = places.for_host_arrays(target)
+    if first.dtype == "float64" and not found.device.has_float64:
+        raise bad_type(function, name, "holds float64", f"a narrower type, as {found.device.name} lacks cl_khr_fp64")
+    return found
 
 
 def floats(function: str, name: str, value: Any) -> Array:

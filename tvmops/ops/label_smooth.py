@@ -11,7 +11,6 @@ from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output
-from tvmops.runtime.kernels import kernel
 from tvmops.runtime.spec import Entry, Kind, params
 
 _SHARED = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "epsilon"))
@@ -25,8 +24,8 @@ class _Smooth(Call):
     inputs = ("x", "prior_dist")
     reads_inputs = False
 
-    def __init__(self, name: str, epsilon: Any, target: Any) -> None:
-        self.name, self.target = name, checks.target(name, target)
+    def __init__(self, name: str, first: str, array: Array, epsilon: Any, target: Any) -> None:
+        self.name, self.place = name, checks.place(name, target, first, array)
         self.epsilon = checks.number(name, "epsilon", epsilon, 0, 1)
 
     def launch(self, entry: Entry, inputs: Inputs, out: Any) -> Any:
@@ -34,14 +33,17 @@ class _Smooth(Call):
         dtype = first.dtype if first.dtype in dtypes.FLOATS else "float32"
         result = Output(self.name, first, first.shape, dtype, out, inputs, first)
         operands = [slot for value in inputs for slot in checks.slots(value, first.shape)]
-        kernel(entry, self.target, dtype, dtypes.PRECISION[dtype])(first.size, self.epsilon, *operands, result.address)
+        self.place.kernel(entry, dtype, dtypes.PRECISION[dtype])(first.size, self.epsilon, *operands, result.address)
         return result.deliver()
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
-        return self.launch(_FORWARD, inputs, out)
+        return self.launch(_FORWARD, self.here(inputs), out)
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
-        return (self.launch(_GRADIENT, (grad_output,), None),)
+        return (self.gradient(grad_output, None),)
+
+    def gradient(self, grad_output: Array, out: Any) -> Any:
+        return self.launch(_GRADIENT, (self.take("grad_output", grad_output),), out)
 
 
 @eager
@@ -55,8 +57,8 @@ def label_smooth(
     >>> label_smooth([[0, 1, 0, 0]], epsilon=0.2)
     array([[0.05, 0.85, 0.05, 0.05]], dtype=float32)
     """
-    call = _Smooth("label_smooth", epsilon, target)
-    labels = frameworks.wrap(call.name, "x", x)
+    labels = frameworks.wrap("label_smooth", "x", x)
+    call = _Smooth("label_smooth", "x", labels, epsilon, target)
     if prior_dist is not None:
         prior = checks.operand(call.name, "prior_dist", prior_dist)
         checks.broadcasts(call.name, "prior_dist", prior, labels.shape)
@@ -74,7 +76,7 @@ def label_smooth_grad(grad_output: Any, *, epsilon: float = 0.1, target: str | N
     >>> label_smooth_grad([1.0, -2.0], epsilon=0.25)
     array([ 0.75, -1.5 ])
     """
-    call = _Smooth("label_smooth_grad", epsilon, target)
-    inputs = (frameworks.wrap(call.name, "grad_output", grad_output),)
-    frameworks.refuse_tracked(call.name, ("grad_output",), inputs)
-    return call.launch(_GRADIENT, inputs, out)
+    upstream = frameworks.wrap("label_smooth_grad", "grad_output", grad_output)
+    call = _Smooth("label_smooth_grad", "grad_output", upstream, epsilon, target)
+    frameworks.refuse_tracked(call.name, ("grad_output",), (upstream,))
+    return call.gradient(upstream, out)

@@ -14,8 +14,8 @@ from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
-from tvmops.ops.output import Output, overlaps
-from tvmops.runtime.kernels import kernel
+from tvmops.ops.output import Output
+from tvmops.runtime.places import Address
 from tvmops.runtime.spec import Entry, Kind, params
 
 _SIZES = params(Kind.INTEGER, "rows depth columns left_transposed right_transposed")
@@ -23,7 +23,7 @@ ENTRIES = (_PRODUCT,) = (Entry("mul", "forward", (*_SIZES, *params(Kind.ARRAY, "
 
 
 class _Matrix(NamedTuple):
-    address: int
+    address: Address
     rows: int
     columns: int
     column_major: bool
@@ -35,10 +35,8 @@ class _Matrix(NamedTuple):
 def _matrix(array: Array, split: int) -> _Matrix:
     """`array` with the axes before `split` as rows. It is copied only if it is in neither order."""
     rows, columns = math.prod(array.shape[:split]), math.prod(array.shape[split:])
-    if array.address is None:
-        turned = array.view().transpose(*range(split, len(array.shape)), *range(split))
-        if turned.flags.c_contiguous:
-            return _Matrix(array.hold(turned), rows, columns, True)
+    if array.address is None and (address := array.column_major(split)) is not None:
+        return _Matrix(address, rows, columns, True)
     return _Matrix(array.contiguous(), rows, columns, False)
 
 
@@ -58,8 +56,8 @@ class _Mul(Call):
     differentiable = 2
 
     def prepare(self, name: str, x: Any, y: Any, x_split: Any, y_split: Any, target: Any) -> tuple[Array, Array]:
-        self.name, self.target = name, checks.target(name, target)
         left = frameworks.autocast(checks.floats(name, "x", x), "lower")
+        self.name, self.place = name, checks.place(name, target, "x", left)
         right = frameworks.autocast(checks.floats(name, "y", y), "lower")
         if right.dtype != left.dtype:
             raise checks.bad_type(name, "y", f"holds {right.dtype}", f"{left.dtype}, as x does")
@@ -75,12 +73,13 @@ class _Mul(Call):
         return left, right
 
     def _multiply(self, left: _Matrix, right: _Matrix, result: Output) -> None:
-        kernel(_PRODUCT, self.target, self.dtype, dtypes.PRECISION[self.dtype])(
+        self.place.kernel(_PRODUCT, self.dtype, dtypes.PRECISION[self.dtype])(
             *(left.rows, left.columns, right.columns, left.column_major, right.column_major),
             *(left.address, right.address, result.address),
         )
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        inputs = self.here(inputs)
         result = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
         self._multiply(_matrix(inputs[0], self.splits[0]), _matrix(inputs[1], self.splits[1]), result)
         return result.deliver()
@@ -88,7 +87,7 @@ class _Mul(Call):
     def backward(
         self, grad_output: Array, saved: Saved, needs: Sequence[bool], outs: Sequence[Any] = (None, None)
     ) -> tuple[Any, ...]:
-        (x, y), (a, b) = saved(), self.splits
+        (x, y), (a, b), grad_output = self.here(saved()), self.splits, self.take("grad_output", grad_output)
         dx, dy = (
             Output(self.name, x, like.shape, self.dtype, out, (x, y, grad_output)) if needed else None
             for like, out, needed in zip((x, y), outs, needs, strict=True)
@@ -133,7 +132,7 @@ def _upstream(call: _Mul, grad_output: Any) -> Array:
     given = frameworks.autocast(given, "lower")
     if given.dtype != call.dtype:
         raise checks.bad_type(call.name, "grad_output", f"holds {given.dtype}", f"{call.dtype}, as x does")
-    return given if given.shape == call.shape else ndarray.wrap(np.broadcast_to(given.view(), call.shape))
+    return given if given.shape == call.shape else given.broadcast_to(call.shape)
 
 
 @eager
@@ -161,7 +160,7 @@ def mul_grad(
     wanted = [checks.flag(call.name, "needs", need) for need in _pair("needs", needs)]
     outs = (None, None) if out is None else _pair("out", out)
     both = all(wanted) and all(one is not None for one in outs)
-    if both and overlaps(*(frameworks.wrap(call.name, "out", one) for one in outs)):
+    if both and frameworks.wrap(call.name, "out", outs[0]).overlaps(frameworks.wrap(call.name, "out", outs[1])):
         raise checks.bad_value(call.name, "out", "holds two arrays that overlap", "separate arrays")
     dx, dy = call.backward(_upstream(call, grad_output), lambda: inputs, wanted, outs)
     return dx, dy

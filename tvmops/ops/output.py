@@ -6,36 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from tvmops import frameworks
-from tvmops.frameworks import ndarray
+from tvmops import dtypes, frameworks
+from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Inputs
 from tvmops.ops import checks
 
 
-def _check(function: str, out: Any, shape: Shape, dtype: str) -> Array:
-    if not hasattr(out, "__dlpack__") or isinstance(out, np.generic):
+def _check(function: str, out: Any, like: Array, shape: Shape, dtype: str) -> Array:
+    if not frameworks.is_array(out) or isinstance(out, np.generic):
         raise checks.bad_type(function, "out", f"is a {type(out).__name__}", "an array")
     array = frameworks.wrap(function, "out", out)
     frameworks.refuse_tracked(function, ("out",), (array,))
+    if array.place.device is not like.place.device:
+        came, expected = array.place.device.name, like.place.device.name
+        raise checks.bad_value(function, "out", f"is on {came}", f"it on {expected}, as the first array is")
     if array.shape != shape:
         raise checks.bad_value(function, "out", f"has shape {array.shape}", str(shape))
     if array.dtype != dtype:
         raise checks.bad_type(function, "out", f"holds {array.dtype}", dtype)
-    values = array.view()
-    if not values.flags.writeable or (frameworks.is_tensor(array) and out.is_neg()):
+    if not array.writable or (frameworks.is_tensor(array) and out.is_neg()):
         raise checks.bad_value(function, "out", "is read-only", "an array that can be written")
-    reach = values.itemsize
-    for stride, length in sorted((abs(stride), length) for stride, length in zip(values.strides, shape, strict=True)):
-        if length > 1 and stride < reach and values.size:
+    reach = dtypes.ITEMSIZE[dtype]
+    for stride, length in sorted((abs(stride), length) for stride, length in zip(array.strides, shape, strict=True)):
+        if length > 1 and stride < reach and array.size:
             raise checks.bad_value(function, "out", "may hold one element in several places", "distinct elements")
         reach += stride * (length - 1)
-    return array
-
-
-def overlaps(array: Array, other: Any) -> bool:
-    """Whether `other` is an array that may share memory with `array`."""
-    return isinstance(other, Array) and np.may_share_memory(array.view(), other.view())
+    return device.take(like.place, array)
 
 
 class Output:
@@ -45,7 +42,7 @@ class Output:
     be the very array `in_place`. Otherwise the result is copied into it at the end.
     """
 
-    __slots__ = ("_given", "_out", "address", "array")
+    __slots__ = ("_given", "_on_host", "_out", "address", "array")
 
     def __init__(
         self,
@@ -57,21 +54,28 @@ class Output:
         inputs: Inputs = (),
         in_place: Array | None = None,
     ) -> None:
-        self._out = out
-        if out is None:
+        self._out, self._on_host = out, None
+        if type(like) is device.Mirror:
+            self._on_host = Output(function, like.host, shape, dtype, out)
+            self.array = device.scratch(like.place, shape, dtype)
+        elif out is None:
             self.array = like.framework.empty(shape, dtype, like)
         else:
-            given = self._given = _check(function, out, shape, dtype)
+            given = self._given = _check(function, out, like, shape, dtype)
             same = in_place is not None and (in_place.address, in_place.dtype) == (given.address, dtype)
-            clash = any(overlaps(given, value) for value in inputs if not (same and value is in_place))
-            self.array = ndarray.empty(shape, dtype) if clash or given.address is None else given
+            others = (value for value in inputs if isinstance(value, Array) and not (same and value is in_place))
+            direct = given.address is not None and not any(map(given.overlaps, others))
+            self.array = given if direct else device.scratch(like.place, shape, dtype)
         self.address = self.array.contiguous()
 
     def deliver(self) -> Any:
         """What the user receives, once the kernel has run."""
+        if self._on_host:
+            device.download(self.array, self._on_host.array)
+            return self._on_host.deliver()
         if self._out is None:
             return self.array.framework.result(self.array)
         if self.array is not self._given:
-            np.copyto(self._given.view(), self.array.view())
+            self._given.assign(self.array)
         self._given.framework.mark_written(self._given)
         return self._out

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tvmops import dtypes, frameworks
-from tvmops.frameworks import ndarray
+from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output
-from tvmops.runtime.kernels import kernel
+from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Entry, Kind, params
 
 _SPECIAL = {0.0: "0", 1.0: "1", 2.0: "2", 3.0: "3", math.inf: "extreme", -math.inf: "extreme"}
@@ -86,8 +86,11 @@ class _Norm(Call):
     carried: Array | None = None
 
     def prepare(self, name: str, x: Any, p: Any, axis: Any, keepdims: Any, ties: Any, target: Any) -> Array:
-        self.name, self.target = name, checks.target(name, target)
         array, self.p = checks.floats(name, "x", x), checks.number(name, "p", p)
+        self.name, self.place = name, checks.place(name, target, "x", array)
+        if name == "p_norm" and array.place is not HOST:
+            # PyTorch's autocast widens a norm on CUDA, but not on the CPU.
+            array = frameworks.autocast(array, "float32")
         self.split = checks.choice(name, "ties", ties, ("all", "split")) == "split" and math.isinf(self.p)
         self.dtype, self.variant = array.dtype, _SPECIAL.get(self.p, "general")
         self.precision = dtypes.PRECISION[self.dtype]
@@ -106,40 +109,41 @@ class _Norm(Call):
         self.shape = self.kept if checks.flag(name, "keepdims", keepdims) else dropped
         return array
 
-    def _chain(self, x: int, p: float, variant: str, precision: str) -> Array:
+    def _chain(self, x: Address, p: float, variant: str, precision: str) -> Array:
         """The float64 norm, as a norm of norms."""
         dtype = self.dtype
         for outer, length, inner in self.views:
-            exact = ndarray.empty((outer * inner,), "float64")
-            kernel(_FORWARD, self.target, dtype, precision, variant)(
-                outer, length, inner, p, x, 0, 0, exact.contiguous()
-            )
+            exact = device.scratch(self.place, (outer * inner,), "float64")
+            self.place.kernel(_FORWARD, dtype, precision, variant)(outer, length, inner, p, x, 0, 0, exact.contiguous())
             held, x, dtype, precision = exact, exact.contiguous(), "float64", "float64"
             # Counts of non-zeros add up.
             p, variant = (1.0, "1") if variant == "0" else (p, variant)
         return held
 
-    def _reduce(self, x: int, norm: int, carry: bool) -> None:
-        self.carried = ndarray.empty(self.kept, self.precision) if carry and self.variant not in ("0", "1") else None
+    def _reduce(self, x: Address, norm: Address, carry: bool) -> None:
+        carry = carry and self.variant not in ("0", "1")
+        self.carried = device.scratch(self.place, self.kept, self.precision) if carry else None
         carried = self.carried.contiguous() if self.carried else 0
         if not norm and not carried:
             return
         if len(self.views) == 1:
-            run = kernel(_FORWARD, self.target, self.dtype, self.precision, self.variant)
+            run = self.place.kernel(_FORWARD, self.dtype, self.precision, self.variant)
             run(*self.views[0], self.p, x, norm, carried, 0)
         else:
             exact = self._chain(x, self.p, self.variant, self.precision)
-            settle = kernel(_SETTLE, self.target, self.dtype, self.precision)
+            settle = self.place.kernel(_SETTLE, self.dtype, self.precision)
             settle(exact.size, *exact.operand(exact.shape), norm, carried)
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        inputs = self.here(inputs)
         norm = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
         self._reduce(inputs[0].contiguous(), norm.address, for_backward)
         return norm.deliver()
 
     def gradient(self, upstream: Array | float, x: Array, out: Any) -> Any:
+        upstream, x = self.take("grad_output", upstream), self.take("x", x)
         dx = Output(self.name, x, x.shape, self.dtype, out, (x, upstream, self.carried))
-        values, run = x.contiguous(), kernel(_GRADIENT, self.target, self.dtype, self.precision, self.variant)
+        values, run = x.contiguous(), self.place.kernel(_GRADIENT, self.dtype, self.precision, self.variant)
         if self.carried is None:
             self._reduce(values, 0, carry=True)
         carried, one = checks.slots(self.carried or 1.0, x.shape, self.kept), checks.slots(1.0, ())
@@ -164,15 +168,16 @@ class _Norm(Call):
         return (self.gradient(grad_output, saved()[0], None),)
 
     def offer(self, norm: Any) -> None:
-        """Use the forward result in the gradient, unless it is too coarse or has left the normal numbers."""
+        """Use the forward result in the gradient, unless it is too coarse or may have left the normal numbers."""
         given = checks.floats(self.name, "norm", np.float64(norm) if type(norm) is int else norm)
         frameworks.refuse_tracked(self.name, ("norm",), (given,))
         if given.shape not in (self.shape, self.kept):
             raise checks.bad_value(self.name, "norm", f"has shape {given.shape}", f"{self.shape}, that of the result")
-        if given.dtype == self.dtype == self.precision and given.size:
+        # On a device, a look at the values would stall.
+        if given.dtype == self.dtype == self.precision and given.size and given.place is HOST:
             values, limits = given.view(), np.finfo(self.dtype)
             if limits.tiny <= values.min() and values.max() <= limits.max:
-                self.carried = given
+                self.carried = self.take("norm", given)
 
 
 @eager

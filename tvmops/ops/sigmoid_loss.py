@@ -6,17 +6,17 @@ import abc
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tvmops import dtypes, frameworks
-from tvmops.errors import BadValueError
+from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots, constant
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output
-from tvmops.runtime.kernels import kernel
+from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Entry, Kind, Param, params
 
 _SHARED = (
@@ -53,7 +53,7 @@ def entries(operator: str, own: tuple[Param, ...], variants: tuple[str, ...], wi
     }
     passes = [Entry(operator, step, (*_SHARED, *own, *end), variants, wide) for step, end in ends.items()]
     scaling = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "factor"), *_DLOGITS)
-    return Entries._make([*passes, Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES))])
+    return Entries._make([*passes, Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES), targets=("llvm",))])
 
 
 def _is_dense(function: str, logits: Array, labels: Array, label_kind: Any) -> bool:
@@ -86,7 +86,7 @@ class SigmoidLoss(Call):
 
     entries: Entries
     #: The divisor that the forward pass found, which spares backward from counting again.
-    _divisor: float | None = None
+    _divisor: Array | float | None = None
     #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
     _early: list[Output] | None = None
 
@@ -103,9 +103,9 @@ class SigmoidLoss(Call):
         target: Any,
     ) -> list[Any]:
         """Check the shared arguments, and return the shared inputs."""
-        self.name, self.target = name, checks.target(name, target)
         self.reduced = checks.choice(name, "reduction", reduction, ("none", "sum", "mean")) != "none"
         logits, labels = checks.floats(name, "logits", logits), frameworks.wrap(name, "labels", labels)
+        self.name, self.place = name, checks.place(name, target, "logits", logits)
         # A reduced loss is float32 as it is, and a gradient has the type of the logits.
         if logits.dtype in dtypes.HALVES and not self.reduced and name != f"{self.entries.forward.operator}_grad":
             logits = frameworks.autocast(logits, "float32")
@@ -131,14 +131,16 @@ class SigmoidLoss(Call):
     def own_slots(self, own: Any) -> Slots:
         """The slots of the loss's own parameters, given its own input."""
 
-    def _launch(self, entry: Entry, inputs: Inputs, *last: float) -> None:
+    def _launch(self, entry: Entry, inputs: Inputs, *last: Any) -> None:
         logits, labels, sample_weight, normalizer, own = inputs
         rows, counted = math.prod(labels.shape), self.counted
         if self._divisor is not None:
             normalizer, counted = self._divisor, False
         elif counted and self.ignore_index is None:
             normalizer, counted = rows, False
-        status = kernel(entry, self.target, self.dtype, self.precision, self.variant)(
+        if type(labels) is device.Mirror and not self.dense:
+            self._check_range(labels.host)
+        status = self.place.kernel(entry, self.dtype, self.precision, self.variant)(
             rows,
             1 if self.dense else self.shape[-1],
             self.ignore_index or 0,
@@ -152,19 +154,22 @@ class SigmoidLoss(Call):
             *last,
         )
         if status:
-            raise self._out_of_range(labels)
+            self._check_range(labels)
 
-    def _out_of_range(self, labels: Array) -> BadValueError:
+    def _check_range(self, labels: Array) -> None:
+        """Raise for the first class label that is out of range, in an array on the host."""
         classes, values = self.shape[-1], labels.view()
         compared = values.astype(np.int64)
         wrong = ((compared < 0) | (compared > classes)) & (compared != self.ignore_index)
+        if not wrong.any():
+            return
         position = tuple(np.argwhere(wrong)[0].tolist())
         ignored = "" if self.ignore_index is None else f", or ignore_index ({self.ignore_index})"
         name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
         expected = f"a class from 0 to {classes}, where {classes} is background{ignored}"
-        return checks.bad_value(self.name, name, f"is {values[position]}", expected)
+        raise checks.bad_value(self.name, name, f"is {values[position]}", expected)
 
-    def _loss(self, inputs: Inputs, out: Any) -> tuple[Output, int, int]:
+    def _loss(self, inputs: Inputs, out: Any) -> tuple[Output, Address, Address]:
         """Where the loss goes, and the slots for an unreduced and a reduced one."""
         logits = inputs[0]
         if self.reduced:
@@ -174,18 +179,26 @@ class SigmoidLoss(Call):
         return loss, loss.address, 0
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
-        (loss, losses, reduced), divisor = self._loss(inputs, out), ctypes.c_double()
-        results = (losses, reduced, ctypes.addressof(divisor))
+        inputs = self.here(inputs)
+        loss, *results = self._loss(inputs, out)
+        if self.place is not HOST:
+            kept = device.scratch(self.place, (), "float64") if for_backward and self.counted else None
+            self._launch(self.entries.forward, inputs, *results, kept.address if kept else 0)
+            self._divisor = kept
+            return loss.deliver()
+        divisor = ctypes.c_double()
         if for_backward and self.reduced and self.dtype in _EARLY_TYPES:
             # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
+            # A GPU gains nothing by this: there the passes over memory count, and not the arithmetic.
             self._early = [Output(self.name, inputs[0], self.shape, self.dtype)]
-            self._launch(self.entries.both, inputs, *_ONE, *results, self._early[0].address)
+            self._launch(self.entries.both, inputs, *_ONE, *results, ctypes.addressof(divisor), self._early[0].address)
         else:
-            self._launch(self.entries.forward, inputs, *results)
+            self._launch(self.entries.forward, inputs, *results, ctypes.addressof(divisor))
         self._divisor = divisor.value
         return loss.deliver()
 
     def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
+        upstream, inputs = self.take("grad_output", upstream), self.here(inputs)
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
         slots = checks.slots(upstream, self.shape, () if self.reduced or not self.shape else None)
         self._launch(self.entries.gradient, inputs, *slots, dlogits.address)
@@ -193,7 +206,7 @@ class SigmoidLoss(Call):
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         if self._early is not None:
-            factor = _EARLY_TYPES[self.dtype].from_address(grad_output.contiguous()).value
+            factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value
             try:
                 dlogits = self._early.pop()
             except IndexError:
@@ -202,7 +215,7 @@ class SigmoidLoss(Call):
                 # A second backward pass takes the same two steps, so that it gives the same bits.
                 dlogits = dlogits or self._gradient(1.0, saved())
                 if factor != 1:
-                    rescale = kernel(self.entries.rescale, self.target, self.dtype, self.dtype)
+                    rescale = self.place.kernel(self.entries.rescale, self.dtype, self.dtype)
                     rescale(math.prod(self.shape), factor, dlogits.address)
                 return (dlogits.deliver(),)
             del dlogits
@@ -218,6 +231,7 @@ class SigmoidLoss(Call):
         """The result of the loss's ``_and_grad`` companion."""
         scale = checks.single(self.name, "grad_scale", grad_scale)
         frameworks.refuse_tracked(self.name, ("grad_scale", *self.inputs), (scale, *inputs))
+        scale, inputs = self.take("grad_scale", scale), self.here(inputs)
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, scale), inputs[0])
         loss, losses, reduced = self._loss(inputs, None)
         self._launch(self.entries.both, inputs, *checks.slots(scale, (), ()), losses, reduced, 0, dlogits.address)

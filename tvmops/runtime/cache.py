@@ -55,7 +55,7 @@ def source_digest(package: Path) -> str:
     """A checksum of the sources under `package` that generated code depends on."""
     files = [package / "dtypes.py"]
     for folder in _SOURCE_FOLDERS:
-        files += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c"))
+        files += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c", ".h"))
     return _digest(b"\0".join(path.name.encode() + b"\0" + path.read_bytes() for path in files))
 
 
@@ -71,16 +71,16 @@ def _fingerprint() -> tuple[str, ...]:
     return source_digest(_PACKAGE), tvm_version, platform.system(), platform.machine(), *platform.libc_ver()
 
 
-def _load_stored(folder: Path, load: Callable[[Path], T]) -> T | None:
+def _load_stored(folder: Path, load: Callable[[Path], T], suffix: str) -> T | None:
     with contextlib.suppress(OSError):
-        for path in folder.glob("*.so"):
+        for path in folder.glob(f"*{suffix}"):
             if _digest(path.read_bytes()) == path.stem:
                 return load(path)
     return None
 
 
-def _write(folder: Path, library: bytes) -> Path:
-    path = folder / f"{_digest(library)}.so"
+def _write(folder: Path, library: bytes, suffix: str) -> Path:
+    path = folder / f"{_digest(library)}{suffix}"
     partial = folder / f"{os.urandom(8).hex()}.partial"
     try:
         partial.write_bytes(library)
@@ -102,19 +102,19 @@ def _turn(folder: Path) -> Iterator[None]:
         yield
 
 
-def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T]) -> T:
+def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = ".so") -> T:
     """Load the library that the `repr` of `identity` stands for, building and storing it first if need be."""
     root = directory()
     folder = root / "kernels" / f"{name}-{_digest(repr((identity, _fingerprint())).encode())}"
-    if (loaded := _load_stored(folder, load)) is not None:
+    if (loaded := _load_stored(folder, load, suffix)) is not None:
         return loaded
     with _turn(folder):
-        if (loaded := _load_stored(folder, load)) is not None:
+        if (loaded := _load_stored(folder, load, suffix)) is not None:
             return loaded
         library = build()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            return load(_write(folder, library))
+            return load(_write(folder, library, suffix))
         except OSError as error:
             if root not in _unusable:
                 _unusable.add(root)
@@ -126,7 +126,7 @@ def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callabl
                 )
     try:
         with tempfile.TemporaryDirectory(prefix="tvmops-") as temporary:
-            return load(_write(Path(temporary), library))
+            return load(_write(Path(temporary), library, suffix))
     except OSError as error:
         raise SetupError(f"cannot load {name} from {root} or from a temporary folder: {error}") from error
 
@@ -137,7 +137,7 @@ def entries() -> list[Stored]:
     for folder in sorted((directory() / "kernels").glob("*")):
         if (match := _ENTRY_NAME.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink():
             with contextlib.suppress(FileNotFoundError):
-                size = sum(path.stat().st_size for path in folder.glob("*.so"))
+                size = sum(path.stat().st_size for path in folder.iterdir())
                 found.append(Stored(match[1], folder, size, folder.stat().st_mtime))
     return found
 

@@ -5,26 +5,36 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Protocol
 
-from tvmops.runtime import host, llvm
 from tvmops.runtime.spec import Entry, KernelSpec
 
-#: Takes the slots of an entry's parameters. Returns 0, or 1 where the input broke a requirement of the compute.
+#: Takes the slots of an entry's parameters, after a `Stream` on a device that has them.
+#: Returns 0, or 1 where the input broke a requirement of the compute.
 Kernel = Callable[..., int]
 
 
-class Backend(NamedTuple):
-    """How one target names this machine's device and loads a kernel for it."""
+class Device(Protocol):
+    """Something that runs kernels. There is one object for each, so identity tells whether two share their memory."""
 
-    arch: Callable[[], str]
-    load: Callable[[KernelSpec], Kernel]
+    target: str
+    #: For messages.
+    name: str
+    has_float64: bool
+
+    @property
+    def model(self) -> str:
+        """What the maker calls it."""
+
+    @property
+    def arch(self) -> str:
+        """The architecture to build for."""
+
+    def load(self, spec: KernelSpec) -> Kernel:
+        """The kernel for `spec`, from the cache or newly compiled."""
 
 
-TARGETS = ("llvm", "cuda", "opencl")
-BACKENDS = {"llvm": Backend(lambda: host.architectures()[-1], llvm.load)}
-
-loaded: dict[tuple[Entry, str, str, str, str], Kernel] = {}
+loaded: dict[tuple[Entry, Device, str, str, str], Kernel] = {}
 _loading = threading.RLock()
 
 
@@ -36,12 +46,16 @@ def _replace_lock() -> None:
 os.register_at_fork(after_in_child=_replace_lock)
 
 
-def kernel(entry: Entry, target: str, dtype: str, precision: str, variant: str = "general") -> Kernel:
+def specify(entry: Entry, device: Device, dtype: str, precision: str, variant: str) -> KernelSpec:
+    """The spec of the kernel that serves a call."""
+    return KernelSpec(entry, dtype, precision, variant, device.target, device.arch)
+
+
+def kernel(entry: Entry, device: Device, dtype: str, precision: str, variant: str = "general") -> Kernel:
     """One of an entry's kernels: from memory, else from disk, else newly compiled."""
-    key = (entry, target, dtype, precision, variant)
+    key = (entry, device, dtype, precision, variant)
     if (found := loaded.get(key)) is None:
         with _loading:
             if (found := loaded.get(key)) is None:
-                backend = BACKENDS[target]
-                found = loaded[key] = backend.load(KernelSpec(entry, dtype, precision, variant, target, backend.arch()))
+                found = loaded[key] = device.load(specify(*key))
     return found

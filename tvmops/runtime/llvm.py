@@ -53,7 +53,7 @@ class Launcher:
 launcher = functools.cache(Launcher)
 
 
-def load(spec: KernelSpec) -> Callable[..., int]:
+def _load(spec: KernelSpec) -> Callable[..., int]:
     """The kernel for `spec`, as a function from the entry's slots to a status."""
 
     def build() -> bytes:
@@ -63,7 +63,7 @@ def load(spec: KernelSpec) -> Callable[..., int]:
 
     threads = launcher()
     run = cache.fetch(spec.name, spec, build, _open).tvmops_run
-    pack = struct.Struct("=QqQ" + "".join(param.kind.value for param in spec.entry.params)).pack
+    pack = struct.Struct("=QqQ" + "".join(spec.entry.slots().values())).pack
     address, thread_count, modules = threads.address, host.thread_count, sys.modules
 
     def call(*slots: float) -> int:
@@ -75,3 +75,21 @@ def load(spec: KernelSpec) -> Callable[..., int]:
         return status
 
     return call
+
+
+class Cpu:
+    """This machine's CPU, as a `Device`."""
+
+    target, name, has_float64 = "llvm", "the host", True
+    load = staticmethod(_load)
+
+    @property
+    def model(self) -> str:
+        return host.cpu_name()
+
+    @property
+    def arch(self) -> str:
+        return host.architectures()[-1]
+
+
+CPU = Cpu()

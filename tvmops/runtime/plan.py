@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 #: A constant, the name of a slot, or ``(operation, *operands)``. The operations are ``+ - * / % min max``,
-#: the comparisons, ``&& || !`` and the choice ``?``, all on 64-bit integers that are not negative.
+#: ``< > && ||`` and the choice ``?``, all on 64-bit integers that are not negative.
 Size: TypeAlias = "int | str | tuple[Size, ...]"
 
 #: Slots that the launcher fills, ahead of the entry's parameters.
@@ -23,10 +23,15 @@ class Launch:
     kernel: str
     #: 0 skips the launch, which is how a plan picks a regime.
     tasks: Size
-    #: Bytes of private memory that a task needs.
-    scratch: int
-    #: Whether subnormal results may become 0, which spares some CPUs a slow path.
-    flush_subnormals: bool
+    #: On a CPU: the bytes of private memory that a task needs.
+    scratch: int = 0
+    #: On a CPU: whether subnormal results may become 0, which spares some a slow path.
+    flush_subnormals: bool = False
+    #: On a GPU, a task is a block of this many threads.
+    threads: int = 1
+    #: On a GPU, the slots that the kernel takes, after the number of the launch's first task. An address takes two
+    #: arguments: a pointer that is aligned to 16 bytes, and an offset in bytes that is -1 for the address 0.
+    arguments: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from tvmops import dtypes
 
+TARGETS = ("llvm", "cuda", "opencl")
+
 
 class Kind(enum.Enum):
     """What a parameter is. The value gives its 8-byte slots in the notation of `struct`."""
@@ -63,14 +65,23 @@ class Entry:
     variants: tuple[str, ...] = ("general",)
     wide_variants: tuple[str, ...] = ()
     types: tuple[str, ...] = dtypes.FLOATS
+    targets: tuple[str, ...] = TARGETS
 
     @property
     def name(self) -> str:
         return f"{self.operator}.{self.step}"
 
-    def forms(self) -> Iterator[tuple[str, str, str]]:
-        """The ``(dtype, precision, variant)`` of every kernel that a call can ask for."""
-        for dtype in self.types:
+    def slots(self) -> dict[str, str]:
+        """The name of each 8-byte slot of the parameters, and its letter in `Kind`."""
+        found: dict[str, str] = {}
+        for name, kind in self.params:
+            names = [f"{name}.{part}" for part in Operand._fields] if kind is Kind.OPERAND else [name]
+            found.update(zip(names, kind.value, strict=True))
+        return found
+
+    def forms(self, target: str) -> Iterator[tuple[str, str, str]]:
+        """The ``(dtype, precision, variant)`` of every kernel that a call on `target` can ask for."""
+        for dtype in self.types if target in self.targets else ():
             precision = dtypes.PRECISION[dtype]
             yield from ((dtype, precision, variant) for variant in self.variants)
             if precision != "float64":

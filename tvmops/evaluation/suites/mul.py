@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmops import dtypes
 from tvmops.evaluation.suite import Case, Exact, Random, Suite, Values, Workload, real, stored
 
 
@@ -66,15 +68,17 @@ def _workload(name: str, left: tuple[int, ...], right: tuple[int, int], goal: fl
     return Workload(f"{name}, by {right[0]}×{right[1]}", left, functools.partial(_factors, right), 0.8, goal, options)
 
 
+_LAYER = _workload("mul", (8, 128, 768), (768, 3072), 1.05, x_num_col_dims=2)
 SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
     workloads=(
         _workload("mul", (1024, 1024), (1024, 1024), 1.05),
-        _workload("mul", (8, 128, 768), (768, 3072), 1.05, x_num_col_dims=2),
+        _LAYER,
         _workload("mul", (1001, 997), (997, 1003), 1.05),
         _workload("mul", (64, 256, 6, 6), (9216, 4096), 1.3),
+        *(dataclasses.replace(_LAYER, dtype=half, targets=("cuda",)) for half in dtypes.HALVES),
     ),
     torch_formula=lambda torch, *arguments, **options: _formula(*arguments, **options),
     numpy_formula=_numpy_formula,

@@ -1,0 +1,71 @@
+"""Look through the fields of a compute, and evaluate them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tvm import tirx
+
+from tvmops.computes.field import Field
+from tvmops.schedules.builder import Body, Expr
+
+#: How each kind of reduction combines two values. 0 is neutral for both.
+COMBINE = {"sum": tirx.Add, "max": tirx.Max}
+
+
+class Values:
+    """The values of fields at one place in a function, each computed once.
+
+    `translate` rewrites a compute's body, given the values of the tensors that it reads. `supply` gives the value of
+    a field that is not to be computed from its inputs, and None for the others.
+    """
+
+    def __init__(
+        self, body: Body, translate: Callable[[Expr, dict[object, Expr]], Expr], supply: Callable[[Field], Expr | None]
+    ) -> None:
+        self._body, self._translate, self._supply = body, translate, supply
+        self._values: dict[Field, Expr] = {}
+
+    def __getitem__(self, field: Field) -> Expr:
+        if field not in self._values:
+            value = self._supply(field)
+            if value is None:
+                assert field.source is None, f"the schedule does not supply the {field.source.kind} {field.source.name}"
+                inputs = {given.tensor.op: self[given] for given in field.inputs}
+                value = self._body.let(self._translate(field.tensor.op.body[0], inputs))
+            self._values[field] = value
+        return self._values[field]
+
+
+def reachable(roots: Iterable[Field], stop: Callable[[Field], bool] = lambda _: False) -> list[Field]:
+    """The fields that `roots` depend on, inputs first, without looking behind those for which `stop` holds."""
+    found: dict[Field, None] = {}
+
+    def visit(field: Field) -> None:
+        if field not in found:
+            if not stop(field):
+                needed = field.source.needed if field.source else None
+                for given in field.inputs if needed is None else (needed, *field.inputs):
+                    visit(given)
+            found[field] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def kind_of(field: Field) -> str:
+    """The kind of the field's source, or "" for an elementwise function."""
+    return field.source.kind if field.source else ""
+
+
+def name_of(field: Field) -> str:
+    """The parameter that the field comes from."""
+    assert field.source is not None
+    return field.source.name
+
+
+def the_one(kind: str, root: Field) -> Field:
+    """The only field of a kind that `root` depends on."""
+    (found,) = (field for field in reachable([root]) if kind_of(field) == kind)
+    return found

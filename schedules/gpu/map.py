@@ -1,0 +1,172 @@
+"""Elementwise maps, with or without sums: neighbouring threads take neighbouring vectors, and stride over the array.
+
+The number of blocks depends on the shape alone, and the elements of a thread not on alignment, so sums have fixed bits.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from tvm import tirx
+
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Map, Scalars
+from tvmops.schedules.builder import Cell, Expr, index, least, quotient
+from tvmops.schedules.fields import Values, kind_of, name_of, reachable
+from tvmops.schedules.gpu import collective
+from tvmops.schedules.gpu.builder import small, wide
+from tvmops.schedules.gpu.machine import Machine
+from tvmops.schedules.gpu.operands import Cursor, Reader, VectorReader
+from tvmops.schedules.gpu.program import Kernel, Program
+from tvmops.schedules.knobs import Knob
+from tvmops.schedules.sizes import Count
+
+#: Terms that a thread adds in the type of the arithmetic, before the sum goes on in float64.
+_RUN = 16
+
+
+def knobs(machine: Machine) -> tuple[Knob, ...]:
+    """The choices of this template."""
+    return (
+        machine.threads_knob("map_threads"),
+        Knob("map_vectors", 4, (1, 2, 4, 8, 16)),  # vectors for each thread, until there are this many blocks:
+        Knob("map_blocks", 8192, (16, 512, 2048, 8192, 32768)),
+    )
+
+
+class _Rows:
+    """The fields of a row or a column at each position of a vector. Those of a row are computed where it begins."""
+
+    def __init__(self, f: Kernel, fields: list[Field], width: Expr) -> None:
+        self._f, self._width = f, width
+        self._columns = [field for field in fields if kind_of(field) == "index"]
+        self._current = {
+            field: Cell(f, f.arithmetic.carrier(field.dtype)) for field in fields if field not in self._columns
+        }
+        inputs = reachable(self._current, stop=lambda field: not field.axes)
+        self._readers = {field: Reader(f, field) for field in inputs if field.axes and kind_of(field) == "operand"}
+
+    def _compute(self, operands: dict[Field, Cell]) -> None:
+        f = self._f
+
+        def supply(field: Field) -> Expr | None:
+            if kind_of(field) != "table":
+                return operands[field].value if field in operands else None
+            position, inside = (values[given] for given in field.inputs[:2])
+            entry = f.cell(f.arithmetic.translate(field.tensor.op.body[0].args[2], {}))
+            with f.when(inside):
+                entry.set(f.array(name_of(field), field.dtype).load(position))
+            return entry.value
+
+        values = f.values(supply)
+        for field, cell in self._current.items():
+            cell.set(values[field])
+
+    def read(self, position: Expr, lanes: int) -> list[dict[Field, Expr]]:
+        f, found = self._f, []
+        row = f.let(quotient(position, self._width))
+        column = f.cell(small(position - row * self._width))
+        cursors = {field: Cursor(reader, row) for field, reader in self._readers.items()}
+        operands = {field: f.cell(self._readers[field].element(cursor.index())) for field, cursor in cursors.items()}
+        self._compute(operands)
+        for lane in range(lanes):
+            if lane:
+                column.set(column.value + 1)
+                with f.when(column.value == small(self._width)):
+                    column.set(small(0))
+                    for field, cursor in cursors.items():
+                        cursor.advance(operands[field])
+                    self._compute(operands)
+            cells = self._current | dict.fromkeys(self._columns, column)
+            found.append({field: f.let(cell.value) for field, cell in cells.items()})
+        return found
+
+
+class _Elements:
+    """The fields of a `Map` at the positions of one vector."""
+
+    def __init__(self, f: Kernel, step: Map) -> None:
+        self._f, self._lanes = f, f.program.lanes
+        roots = [*step.stores.values(), *(total.inputs[0] for total in step.sums)]
+        fields = [field for field in reachable(roots, stop=lambda field: field.axes != step.axes) if field.axes]
+        self._arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
+        self._readers = {
+            field: VectorReader(f, field, self._lanes)
+            for field in fields
+            if kind_of(field) == "operand" and field.axes == step.axes
+        }
+        partial = [field for field in fields if field.axes != step.axes]
+        self._rows = _Rows(f, partial, f.slot(step.axes[1].name)) if partial else None
+
+    def at(self, position: Expr, count: Expr) -> list[Values]:
+        vectors = {field: memory.read(position, count) for field, memory in self._arrays.items()}
+        vectors |= {field: reader.read(position) for field, reader in self._readers.items()}
+        rows = self._rows.read(position, self._lanes) if self._rows else [{}] * self._lanes
+        return [
+            self._f.values((known | {field: vector[lane] for field, vector in vectors.items()}).get)
+            for lane, known in enumerate(rows)
+        ]
+
+
+def _join(program: Program, step: Map, tasks: Count, partials: Count) -> None:
+    """Add the tasks' sums in one block, and leave the totals for later steps."""
+    f = program.launch("join", tasks.at_most(1), program.knobs["map_threads"])
+    totals, math = program.reserve(Count(8 * len(step.sums))), f.arithmetic
+    for number, field in enumerate(step.sums):
+        own = f.zero("float64")
+        with f.loop(wide(f.thread), f.slot(tasks), f.threads) as task:
+            part = f.workspace(partials, "float64").load(task * len(step.sums) + number)
+            own.set(math.binary(tirx.Add, "float64", own.value, part))
+        total = collective.across(f, collective.whole_block(f), tirx.Add, "float64", own.value)
+        with f.when(f.thread == 0):
+            scaled = math.binary(tirx.Mul, "float64", total, math.constant(_RUN, "float64"))
+            f.workspace(totals, "float64").store(number, scaled)
+        program.scalars[field] = functools.partial(_read_total, tasks, totals, number)
+
+
+def _read_total(tasks: Count, totals: Count, number: int, f: Kernel) -> Expr:
+    total = f.zero("float64")
+    with f.when(f.slot(tasks) > 0):
+        total.set(f.workspace(totals, "float64").load(number))
+    return total.value
+
+
+def schedule(program: Program, step: Map) -> None:
+    """Add the launches of `step`."""
+    knob, lanes = program.knobs, program.lanes
+    size = program.derive("size", functools.reduce(operator.mul, (Count(axis.name) for axis in step.axes)))
+    blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
+    tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))
+    partials = program.reserve(tasks * (8 * len(step.sums)))
+
+    f = program.launch("map", tasks, knob["map_threads"])
+    math, elements, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
+    totals, stride = [f.zero("float64") for _ in terms], f.let(f.slot(tasks) * (f.threads * lanes))
+    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, f.slot(size), stride * (_RUN // lanes)) as start:
+        runs = [f.zero(term.dtype) for term in terms]
+        with f.loop(start, least(start + stride * (_RUN // lanes), f.slot(size)), stride) as position:
+            count = f.let(small(least(f.slot(size) - position, lanes)))
+            vector = elements.at(f.let(position), count)
+            for lane, values in enumerate(vector):
+                for term, run in zip(terms, runs, strict=True):
+                    value = tirx.Select(count > lane, values[term], math.constant(0, term.dtype))
+                    # Scaled down, a run cannot overflow where its mean is finite.
+                    run.set(math.function("fma", term.dtype, value, math.constant(1 / _RUN, term.dtype), run.value))
+            f.store_results(step.stores, vector, position, count)
+        for term, run, total in zip(terms, runs, totals, strict=True):
+            total.set(math.binary(tirx.Add, "float64", total.value, math.convert(run.value, term.dtype, "float64")))
+    for number, total in enumerate(totals):
+        joined = collective.across(f, collective.whole_block(f), tirx.Add, "float64", total.value)
+        with f.when(f.thread == 0):
+            f.workspace(partials, "float64").store(f.task * len(terms) + number, joined)
+    if step.sums:
+        _join(program, step, tasks, partials)
+
+
+def schedule_scalars(program: Program, step: Scalars) -> None:
+    """Add the one thread of `step`, where one of its results is wanted."""
+    assert step.require is None, "a device cannot refuse"
+    wanted = functools.reduce(operator.or_, map(Count, step.stores))
+    f = program.launch("scalars", wanted, 1)
+    f.store_results(step.stores, [f.values(lambda _: None)], 0, index(1))

@@ -1,0 +1,127 @@
+"""The kernels and the plan of one entry, while the templates add to them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmops import dtypes
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Graph
+from tvmops.runtime.plan import Launch, Plan
+from tvmops.schedules.builder import Expr
+from tvmops.schedules.fields import Values, kind_of, name_of
+from tvmops.schedules.gpu.arithmetic import Arithmetic
+from tvmops.schedules.gpu.builder import POINTER, Function, Memory, small, wide
+from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
+from tvmops.schedules.planner import Planner
+from tvmops.schedules.sizes import Count
+
+
+class Program(Planner):
+    """Collects kernels and their launches."""
+
+    def __init__(
+        self, graph: Graph, machine: Machine, knobs: dict[str, int], read_operand: Callable[[Field, Kernel], Expr]
+    ) -> None:
+        super().__init__(graph, knobs)
+        self.machine, self.read_operand, self.arithmetic = machine, read_operand, Arithmetic(machine.float64)
+        self.dtype, self.lanes = graph.dtype, VECTOR_BYTES // dtypes.ITEMSIZE[graph.dtype]
+        #: TIR functions that kernels call, by name.
+        self.helpers: dict[str, Any] = {}
+        #: How a kernel reads each sum of an earlier step.
+        self.scalars: dict[Field, Callable[[Kernel], Expr]] = {}
+        self._launches: list[tuple[Kernel, Count]] = []
+
+    def launch(self, role: str, tasks: Count, threads: int) -> Kernel:
+        """A new kernel, which runs after the earlier ones."""
+        kernel = Kernel(self, f"tvmops_{role}_{len(self._launches)}", threads)
+        self._launches.append((kernel, tasks))
+        return kernel
+
+    def finish(self) -> tuple[dict[str, Any], Plan]:
+        """The TIR functions by name, and their plan."""
+        launches = (
+            Launch(kernel.name, tasks.size, threads=kernel.threads, arguments=tuple(kernel.arguments))
+            for kernel, tasks in self._launches
+        )
+        return self.helpers | {kernel.name: kernel.finish() for kernel, _ in self._launches}, self.plan(tuple(launches))
+
+
+class Kernel(Function):
+    """A function whose blocks each do one task. Its parameters are the slots that it reads."""
+
+    def __init__(self, program: Program, name: str, threads: int) -> None:
+        super().__init__(name, program.arithmetic)
+        self.program, self.threads = program, threads
+        #: The threads that a multiprocessor must have registers for. Left to guess, CUDA's assembler spills some.
+        self.resident_threads = 512
+        self.arguments: dict[str, tuple[Expr, ...]] = {}
+        self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
+        self._first_task = tirx.Var("first_task", "int64")
+        self.task = self.let(self._first_task + wide(self._block_number))
+        self._uniform = self.arithmetic.values(self, self._supply)
+
+    def slot(self, name: str | Count, dtype: str = "int64") -> Expr:
+        """A parameter or a derived size."""
+        name = str(name.size) if isinstance(name, Count) else name
+        variable = tirx.Var(re.sub(r"\W", "_", name), self.arithmetic.carrier(dtype))
+        return self.arguments.setdefault(name, (variable,))[0]
+
+    def address(self, name: str) -> tuple[Expr, Expr]:
+        """The pointer and the offset of a slot that holds an address."""
+        stem = name.removesuffix(".address")
+        pointer, offset = self.arguments.setdefault(name, (tirx.Var(stem, POINTER), tirx.Var(f"{stem}_at", "int64")))
+        return pointer, offset
+
+    def array(self, name: str, dtype: str) -> Memory:
+        """The memory of an array parameter."""
+        return Memory(self, *self.address(name), dtype)
+
+    def workspace(self, offset: Count, dtype: str) -> Memory:
+        pointer, start = self.address("workspace")
+        return Memory(self, pointer, start + self.slot(offset), dtype)
+
+    def _wanted(self, name: str) -> Expr:
+        return self.address(name)[1] >= 0
+
+    def _supply(self, field: Field) -> Expr | None:
+        if kind_of(field) == "scalar":
+            return self.slot(name_of(field), field.dtype)
+        if kind_of(field) == "wanted":
+            return self._wanted(name_of(field))
+        if kind_of(field) == "operand":
+            return self.program.read_operand(field, self)
+        return self.program.scalars[field](self) if field in self.program.scalars else None
+
+    def uniform(self, field: Field) -> Expr:
+        """A field without axes, computed on entry."""
+        with self.on_entry():
+            return self._uniform[field]
+
+    def values(self, supply: Callable[[Field], Expr | None]) -> Values:
+        """An evaluator that asks `supply` only about fields with axes."""
+        return self.arithmetic.values(self, lambda field: supply(field) if field.axes else self.uniform(field))
+
+    def store_results(self, stores: dict[str, Field], lanes: list[Values], at: Expr, count: Expr) -> None:
+        """Write each field at consecutive positions of its array parameter, unless the caller does not want it."""
+        for name, values in {name: [lane[field] for lane in lanes] for name, field in stores.items()}.items():
+            with self.when(self._wanted(name)):
+                self.array(name, stores[name].dtype).write(at, values, count)
+
+    def finish(self) -> Any:
+        """The TIR function."""
+        body = self.statements()
+        # The launcher sets the number of blocks. TVM only needs some extent.
+        for variable, tag, extent in (
+            (self.thread, "threadIdx.x", self.threads),
+            (self._block_number, "blockIdx.x", 1),
+        ):
+            axis = tirx.IterVar(ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
+            body = tirx.AttrStmt(axis, "thread_extent", small(extent), body)
+        parameters = [self._first_task, *(variable for group in self.arguments.values() for variable in group)]
+        blocks = max(self.resident_threads // self.threads, 1)
+        return tirx.PrimFunc(parameters, body).with_attr("tirx.launch_bounds_min_blocks_per_sm", blocks)

@@ -1,0 +1,33 @@
+"""The part of a plan that every target has: its slots, derived sizes and workspace."""
+
+from __future__ import annotations
+
+from tvmops.computes.graph import Graph
+from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
+from tvmops.schedules.sizes import Count
+
+_ALIGNMENT = 64
+
+
+class Planner:
+    """Collects a plan, while the templates add to it."""
+
+    def __init__(self, graph: Graph, knobs: dict[str, int]) -> None:
+        self.knobs, self.slots = knobs, [*HEADER, *graph.entry.slots()]
+        self.derived: dict[str, Size] = {STATUS: 0}
+        self._workspace = Count(0)
+
+    def derive(self, name: str, value: Count) -> Count:
+        """Give `value` a slot, so that kernels can read it."""
+        name = f"{name}.{len(self.derived)}"
+        self.derived[name] = value.size
+        return Count(name)
+
+    def reserve(self, size: Count) -> Count:
+        """The offset of `size` new bytes of workspace."""
+        offset = self.derive("offset", self._workspace)
+        self._workspace = offset + size.rounded_up(_ALIGNMENT)
+        return offset
+
+    def plan(self, launches: tuple[Launch, ...]) -> Plan:
+        return Plan(tuple(self.slots), tuple(self.derived.items()), self._workspace.size, launches)

@@ -1,0 +1,234 @@
+"""The driver's functions, with the checks that NVIDIA's documentation gives for their arguments."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+import traceback
+import weakref
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from unittest import mock
+
+import numpy as np
+
+from emulator import header, module
+from tvmops.runtime import artifact, cuda, cuda_driver
+
+#: Contexts are numbered from here, by their device.
+_CONTEXT = 0x1000
+_ERRORS = "INVALID_VALUE OUT_OF_MEMORY NOT_INITIALIZED NO_DEVICE INVALID_DEVICE INVALID_IMAGE INVALID_CONTEXT"
+_ERRORS += " INVALID_HANDLE NOT_FOUND ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS UNKNOWN"
+_NAMES = {header.constant(name): name.encode() for name in (f"CUDA_ERROR_{word}" for word in _ERRORS.split())}
+
+
+class _Failure(Exception):
+    pass
+
+
+def _require(condition, error="INVALID_VALUE"):
+    if not condition:
+        raise _Failure(error)
+
+
+def _put(address, kind, value):
+    _require(address)
+    kind.from_address(address).value = value
+
+
+_allowed = {}
+
+
+def allow(owner, address, size):
+    """Count this memory as the device's, while `owner` lives."""
+
+    def forbid():
+        if _allowed.get(address) == id(owner):
+            del _allowed[address]
+            module.machine().emulated_forbid(address)
+
+    if size and _allowed.get(address) != id(owner):
+        _allowed[address] = id(owner)
+        module.machine().emulated_allow(address, size)
+        weakref.finalize(owner, forbid)
+
+
+def device_bytes(size):
+    """New device memory: aligned as the driver's is, and full of NaN."""
+    whole = np.full(size + 256, 0xFF, np.uint8)
+    memory = whole[-whole.ctypes.data % 256 :][:size]
+    allow(whole, memory.ctypes.data, size)
+    return memory
+
+
+class Emulator:
+    """Stands in for ``libcuda``. `calls` records each function's name, with the stream of a launch."""
+
+    def __init__(self, capability=(8, 0), devices=2, most_blocks=2**31 - 1):
+        self._devices, self._initialised = devices, False
+        attributes = {"COMPUTE_CAPABILITY_MAJOR": capability[0], "COMPUTE_CAPABILITY_MINOR": capability[1]}
+        self._limits = {**attributes, "MAX_GRID_DIM_X": most_blocks}
+        self._thread, self._lock = threading.local(), threading.RLock()
+        self._sources, self._handles, self.memory, self.calls = {}, [], {}, []
+        #: The device of each stream that a library has made.
+        self.streams = {}
+        self._symbols = {header.symbol(name): self._exported(name) for name in dir(self) if name.startswith("cu")}
+        self._gpu = functools.cache(cuda.Gpu)
+
+        @functools.cache
+        def driver():
+            with mock.patch.object(cuda_driver, "open_library", lambda: self._symbols):
+                return cuda_driver.Driver()
+
+        self._driver = driver
+
+    @contextlib.contextmanager
+    def installed(self):
+        fetch = artifact.fetch
+
+        def watched(spec):
+            # The cubin that reaches cuModuleLoadData tells which source to run.
+            found = fetch(spec)
+            self._sources[found.binary] = found.source, spec.arch
+            return found
+
+        with (
+            mock.patch.object(cuda_driver, "driver", self._driver),
+            mock.patch.object(cuda, "gpu", self._gpu),
+            mock.patch.object(artifact, "fetch", watched),
+        ):
+            yield self
+
+    def _exported(self, name):
+        def call(*arguments):
+            try:
+                _require(self._initialised or name in ("cuInit", "cuGetErrorName"), "NOT_INITIALIZED")
+                self.calls.append((name, arguments[8] if name == "cuLaunchKernel" else None))
+                with self._lock:
+                    return getattr(self, name)(*arguments) or 0
+            except _Failure as failure:
+                return header.constant(f"CUDA_ERROR_{failure}")
+            except Exception:
+                traceback.print_exc()
+                return header.constant("CUDA_ERROR_UNKNOWN")
+
+        return ctypes.CFUNCTYPE(c_int, *header.parameters(name))(call)
+
+    @property
+    def contexts(self):
+        """This thread's stack of contexts."""
+        return vars(self._thread).setdefault("contexts", [])
+
+    def _current(self, stream=None):
+        _require(self.contexts, "INVALID_CONTEXT")
+        device = self.contexts[-1] - _CONTEXT
+        is_default = stream in (None, header.constant("CU_STREAM_LEGACY"))
+        _require(is_default or self.streams.get(stream) == device, "INVALID_HANDLE")
+        return device
+
+    def _new_handle(self, address, kind, value):
+        self._handles.append((kind, self._current(), value))
+        _put(address, c_void_p, len(self._handles))
+
+    def _behind(self, handle, kind):
+        _require(handle and self._handles[handle - 1][:2] == (kind, self._current()), "INVALID_HANDLE")
+        return self._handles[handle - 1][2]
+
+    def _check_device(self, device):
+        _require(0 <= device < self._devices, "INVALID_DEVICE")
+
+    def cuInit(self, flags):
+        _require(flags == 0)
+        _require(self._devices, "NO_DEVICE")
+        self._initialised = True
+
+    def cuGetErrorName(self, error, text):
+        _put(text, c_char_p, _NAMES[error])
+
+    def cuDeviceGet(self, device, ordinal):
+        self._check_device(ordinal)
+        _put(device, c_int, ordinal)
+
+    def cuDeviceGetName(self, name, length, device):
+        self._check_device(device)
+        _put(name, ctypes.c_char * length, b"Emulated GPU")
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        self._check_device(device)
+        limits = {header.constant(f"CU_DEVICE_ATTRIBUTE_{name}"): limit for name, limit in self._limits.items()}
+        _put(value, c_int, limits[attribute])
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        self._check_device(device)
+        _put(context, c_void_p, _CONTEXT + device)
+
+    def cuCtxGetCurrent(self, context):
+        _put(context, c_void_p, self.contexts[-1] if self.contexts else None)
+
+    def cuCtxGetDevice(self, device):
+        _put(device, c_int, self._current())
+
+    def cuCtxPushCurrent(self, context):
+        _require(0 <= (context or 0) - _CONTEXT < self._devices, "INVALID_CONTEXT")
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, context):
+        self._current()
+        _put(context, c_void_p, self.contexts.pop())
+
+    def cuModuleLoadData(self, handle, image):
+        _require(ctypes.string_at(image, 4) == b"\x7fELF", "INVALID_IMAGE")
+        start = ctypes.string_at(image, 64)
+        candidates = [cubin for cubin in self._sources if cubin[:64] == start]
+        source, arch = next(self._sources[c] for c in candidates if ctypes.string_at(image, len(c)) == c)
+        _require(arch == "sm_{}{}".format(*self._limits.values()), "INVALID_IMAGE")
+        self._new_handle(handle, "module", module.load(self.edit(source)))
+
+    def edit(self, source):
+        """A test can plant a fault here."""
+        return source
+
+    def cuModuleGetFunction(self, handle, loaded, name):
+        function = self._behind(loaded, "module").get(ctypes.string_at(name).decode())
+        _require(function, "NOT_FOUND")
+        self._new_handle(handle, "function", function)
+
+    def cuLaunchKernel(self, handle, *arguments):
+        blocks, grid_y, grid_z, threads, block_y, block_z, dynamic_bytes, stream, pointers, extra = arguments
+        function, settings = self._behind(handle, "function"), {}
+        self._current(stream)
+        _require(1 <= blocks <= self._limits["MAX_GRID_DIM_X"] and 1 <= threads <= function.most_threads)
+        _require(not (pointers and extra))
+        assert (grid_y, grid_z, block_y, block_z, dynamic_bytes, pointers) == (1, 1, 1, 1, 0, None), "not emulated"
+        while (key := c_size_t.from_address(extra).value) != header.constant("CU_LAUNCH_PARAM_END_AS_INT"):
+            settings[key], extra = c_size_t.from_address(extra + 8).value, extra + 16
+        buffer, size = (
+            settings[header.constant(f"CU_LAUNCH_PARAM_BUFFER_{key}_AS_INT")] for key in ("POINTER", "SIZE")
+        )
+        _require(c_size_t.from_address(size).value == function.parameter_bytes <= 4096)
+        return function.run(ctypes.string_at(buffer, function.parameter_bytes), blocks, threads)
+
+    def cuMemAlloc(self, address, size):
+        self._current()
+        _require(size)
+        _require(size < 2**34, "OUT_OF_MEMORY")
+        memory = device_bytes(size)
+        self.memory[memory.ctypes.data] = memory
+        _put(address, c_uint64, memory.ctypes.data)
+
+    def cuMemFree(self, address):
+        self._current()
+        _require(self.memory.pop(address, None) is not None)
+
+    def _copy(self, destination, source, size, stream, on_device):
+        self._current(stream)
+        _require(module.machine().emulated_is_device_memory(on_device, size))
+        ctypes.memmove(destination, source, size)
+
+    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        self._copy(destination, source, size, stream, destination)
+
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
+        self._copy(destination, source, size, stream, source)
+
+    def cuStreamSynchronize(self, stream):
+        self._current(stream)

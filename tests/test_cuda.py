@@ -1,0 +1,177 @@
+"""The CUDA launcher, against the emulated driver and against a real one."""
+
+import ctypes
+import gc
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import libraries
+import tvmops
+from emulator import header
+from emulator.driver import Emulator
+from helpers import (
+    assert_accurate,
+    assert_same,
+    call_with,
+    every_function,
+    focal,
+    loading,
+    normal,
+    python,
+    require_program,
+)
+from tvmops.compiler import nvrtc
+from tvmops.evaluation.suite import Case, stored
+from tvmops.runtime import cuda, cuda_driver
+
+
+def test_the_bindings_match_nvidia_s_header():
+    for symbol, parameters in cuda_driver.SIGNATURES.items():
+        name = symbol.removesuffix("_v2")
+        assert (symbol, parameters) == (header.symbol(name), header.parameters(name))
+    assert header.constant("CU_STREAM_LEGACY") == cuda.LEGACY_STREAM
+
+
+@pytest.mark.parametrize("name", ["torch-emulated", "cupy-emulated"])
+def test_a_call_only_launches_on_the_current_stream(random, request, emulator, name):
+    with libraries.opened(name, request) as library:
+        for call in every_function(random):
+            call_with(library.put, *call)
+            emulator.calls.clear()
+            call_with(library.put, *call)
+            others = {("cuCtxGetCurrent", None), ("cuCtxPushCurrent", None), ("cuCtxPopCurrent", None)}
+            assert set(emulator.calls) - others == {("cuLaunchKernel", libraries.STREAM)}
+    assert not emulator.contexts
+
+
+def test_a_transposed_factor_is_not_copied(random, request, emulator):
+    with libraries.opened("torch-emulated", request) as library:
+        x = library.put(normal(random, 5, 7))
+        tvmops.mul(x.T, x)
+    assert [name for name, _ in emulator.calls].count("cuLaunchKernel") == 1
+
+
+def test_an_unknown_library_is_ordered_before_and_after(request, emulator):
+    with libraries.opened("dlpack-emulated", request) as library:
+        x = library.put(np.float32([3, 4]))
+        assert library.get(tvmops.p_norm(x)) == 5
+    assert x.streams == [cuda.LEGACY_STREAM]
+    assert [name for name, _ in emulator.calls if "Ctx" not in name][-1] == "cuStreamSynchronize"
+
+
+def test_host_arrays_leave_no_memory_behind(random, emulator):
+    gc.collect()
+    gc.disable()
+    try:
+        for function, arguments, options in every_function(random):
+            function(*arguments, **options, target="cuda")
+            assert not emulator.memory
+    finally:
+        gc.enable()
+
+
+def test_arrays_on_two_gpus_are_refused(request, emulator):
+    with libraries.opened("cupy-emulated", request) as library:
+        x, y = (library.put(np.ones((2, 2), np.float32)) for _ in range(2))
+        y.__dlpack_device__ = lambda: (2, 0)
+        with pytest.raises(ValueError, match="mul: y is on cuda:0; expected it on cuda:1"):
+            tvmops.mul(x, y)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_older_gpu_with_a_small_grid(random, dtype):
+    require_program("g++")
+    with Emulator(capability=(7, 5), most_blocks=3).installed():
+        x = stored(normal(random, 300, 210), dtype)
+        assert_accurate("mul", Case((x, x.T), {}), dtype, "cuda")
+        assert_accurate("p_norm", Case((x,), {"axis": 1}), dtype, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [({"devices": 0}, "NO_DEVICE: install an NVIDIA GPU"), ({"capability": (7, 0)}, "needs 7.5 or later")],
+)
+def test_a_missing_or_old_device_is_named(options, text):
+    with Emulator(**options).installed(), pytest.raises(tvmops.Error, match=text):
+        tvmops.p_norm([1.0], target="cuda")
+
+
+def test_a_missing_driver_or_extra_is_named(monkeypatch):
+    def missing(name):
+        raise OSError(name)
+
+    with monkeypatch.context() as patch, pytest.raises(tvmops.Error, match=r"found no driver.*install an NVIDIA driver"):
+        patch.setattr(ctypes, "CDLL", missing)
+        cuda_driver.Driver()
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(tvmops.Error, match=r"needs NVRTC.*tvmops\[cuda\]"):
+        nvrtc._toolkit.__wrapped__()
+
+
+def test_a_cached_kernel_runs_with_no_compiler_loaded(emulator):
+    assert tvmops.p_norm([3.0, 4.0], target="cuda") == 5
+    source = """
+    import sys, tvmops
+    from emulator.driver import Emulator
+    with Emulator().installed():
+        assert tvmops.p_norm([3.0, 4.0], target="cuda") == 5
+    assert not {"tvm", "cuda.bindings", "tvmops.compiler"} & set(sys.modules)
+    """
+    python(source, PYTHONPATH=libraries.__file__.rpartition("/")[0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ("first_task + ", "first_task + 1 + ", None),
+        ("__syncthreads();", "", None),
+        ("__syncthreads();", "if (threadIdx.x) __syncthreads();", "ILLEGAL_INSTRUCTION"),
+        ("*(const uint4 *)from", "*(const uint4 *)((const char *)from + 4)", "MISALIGNED_ADDRESS"),
+        ("*(uint4 *)to", "((uint4 *)to)[100000]", "ILLEGAL_ADDRESS"),
+    ],
+)
+def test_the_emulator_notices_a_planted_fault(random, emulator, monkeypatch, old, new, outcome):
+    x = normal(random, 72, 72)
+    monkeypatch.setattr(emulator, "edit", lambda source: source.replace(old, new))
+    with loading(lambda _: {}), pytest.raises(tvmops.Error if outcome else AssertionError, match=outcome):
+        assert_accurate("mul", Case((x, x), {}), target="cuda")
+
+
+def test_a_cuda_graph_captures_a_step_on_a_side_stream(random, real_gpu):
+    library = libraries.real_torch()
+    x, labels = library.put(normal(random, 5000, 91)).requires_grad_(), library.put(random.integers(0, 92, 5000))
+
+    def step():
+        loss = focal(x, labels, reduction="mean") + tvmops.p_norm(x)
+        return loss.detach(), torch.autograd.grad(loss, x)[0]
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        captured = step()
+    x.detach().mul_(2)
+    graph.replay()
+    for got, expected in zip(captured, step(), strict=True):
+        assert_same(library.get(got), library.get(expected))
+
+
+def test_a_call_does_not_synchronise(random, real_gpu):
+    library = libraries.real_torch()
+    x = library.put(normal(random, 300, 300))
+    tvmops.p_norm(x)
+    torch.cuda._sleep(2_000_000_000)
+    tvmops.p_norm(x)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+def test_autocast_follows_pytorch_on_cuda(real_gpu):
+    x = libraries.real_torch().put(np.ones((4, 4), np.float16))
+    with torch.autocast("cuda"):
+        assert tvmops.mul(x.float(), x).dtype == (x.float() @ x).dtype
+        assert tvmops.p_norm(x).dtype == torch.linalg.vector_norm(x).dtype

@@ -1,0 +1,35 @@
+"""The OpenCL kernels have no race and no access out of bounds."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, require_program
+from tvmops import dtypes, ops
+
+
+def findings(tmp_path, *arguments):
+    """Oclgrind's log. Its status says nothing of what it found."""
+    require_program("oclgrind")
+    log = tmp_path / "log"
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--log", log]
+    command += [sys.executable, ROOT / "tests" / "under_oclgrind.py", *arguments]
+    done = subprocess.run(command, env={**os.environ, "PYOPENCL_NO_CACHE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return log.read_text()
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("operator", ops.catalogue())
+def test_every_kernel_is_clean(tmp_path, operator, dtype):
+    assert findings(tmp_path, operator, dtype)[:3000] == ""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [("barrier(CLK_LOCAL_MEM_FENCE);", "", "data race"), ("(result_at >> ", "((result_at + 4) >> ", "Invalid write")],
+)
+def test_a_planted_fault_is_found(tmp_path, old, new, text):
+    assert text in findings(tmp_path, "mul", "float32", old, new)

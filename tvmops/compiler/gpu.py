@@ -1,0 +1,65 @@
+"""Generate the CUDA C or OpenCL C of a spec, and build its artifact."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from tvmops.compiler.tracing import trace
+from tvmops.runtime.artifact import Artifact
+from tvmops.runtime.plan import Plan
+from tvmops.runtime.spec import KernelSpec
+from tvmops.schedules import gpu
+from tvmops.schedules.gpu.machine import machine_of
+from tvmops.schedules.gpu.operands import HELPER
+
+PRELUDES = Path(__file__).with_name("preludes")
+_FUNCTION, _KERNEL = 0, 2  # TVM's calling conventions
+
+
+def schedule(spec: KernelSpec) -> tuple[dict[str, Any], Plan]:
+    """The TIR functions of `spec` by name, and the plan that launches them."""
+    return gpu.schedule(*trace(spec), machine_of(spec.target, spec.arch), dict(spec.knobs))
+
+
+def _print(functions: dict[str, Any], spec: KernelSpec) -> str:
+    """TVM's source for `functions`. No pass runs on them, for the reasons that `llvm.generate` gives."""
+    # The source does not depend on the architecture, and TVM does not know the newest ones.
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"} if spec.target == "cuda" else "opencl")
+    module = tvm.IRModule()
+    for name, function in functions.items():
+        # TVM's OpenCL generator takes nothing but kernels.
+        convention = _FUNCTION if name.startswith(HELPER) and spec.target == "cuda" else _KERNEL
+        module[name] = function.with_attr({"global_symbol": name, "calling_conv": convention, "target": target})
+    with tvm.transform.PassContext():
+        return str(tvm.target.codegen.build_module(module, target).inspect_source())
+
+
+def generate(spec: KernelSpec) -> tuple[str, Plan]:
+    """The source for `spec`, and the plan that launches its kernels."""
+    functions, plan = schedule(spec)
+    text, parts = _print(functions, spec), [(PRELUDES / f"{spec.target}.h").read_text()]
+    if spec.target == "cuda":
+        # TVM's own preamble takes ten times as long to compile as the kernels.
+        text = text[text.index('extern "C" __') :].replace('extern "C" __device__', "static __device__ __noinline__")
+        if "wmma" in text:
+            parts.append("#include <cuda_bf16.h>\n#include <mma.h>\n")
+    else:
+        text = re.sub(rf"__kernel (\w+ {HELPER})", r"__attribute__((noinline)) \1", text)
+        if not machine_of(spec.target, spec.arch).float64:
+            parts.append((PRELUDES / "float64.h").read_text())
+    return "\n".join([*parts, text]), plan
+
+
+def build(spec: KernelSpec) -> Artifact:
+    """The artifact for `spec`. An OpenCL one holds only source, which each device's driver compiles."""
+    source, plan = generate(spec)
+    if spec.target == "opencl":
+        return Artifact(plan, source)
+    from tvmops.compiler import nvrtc
+
+    compiled = nvrtc.compile_source(source, spec.arch)
+    return Artifact(plan, source, compiled.cubin, compiled.report)

@@ -1,0 +1,37 @@
+// What generated CUDA C uses besides the language itself.
+#include <cuda_fp16.h>
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+
+#define INLINE static __device__ __forceinline__
+
+INLINE float as_float(uint bits) { return __uint_as_float(bits); }
+INLINE float as_float(int bits) { return __uint_as_float(bits); }
+INLINE uint as_uint(float value) { return __float_as_uint(value); }
+INLINE uint as_uint(int value) { return value; }
+INLINE int as_int(float value) { return __float_as_uint(value); }
+INLINE int as_int(uint value) { return value; }
+INLINE double as_double(uint64_t bits) { return __longlong_as_double(bits); }
+INLINE double as_double(int64_t bits) { return __longlong_as_double(bits); }
+INLINE uint64_t as_ulong(double value) { return __double_as_longlong(value); }
+INLINE uint64_t as_ulong(int64_t value) { return value; }
+INLINE int64_t as_long(double value) { return __double_as_longlong(value); }
+INLINE int64_t as_long(uint64_t value) { return value; }
+
+INLINE float float16_to_float32(ushort bits) { return __half2float(__ushort_as_half(bits)); }
+INLINE ushort float32_to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }
+
+INLINE void load_global(const void *from, uint &x, uint &y, uint &z, uint &w) {
+  uint4 words = *(const uint4 *)from;
+  x = words.x, y = words.y, z = words.z, w = words.w;
+}
+INLINE void store_global(void *to, uint x, uint y, uint z, uint w) { *(uint4 *)to = make_uint4(x, y, z, w); }
+#define load_shared load_global
+#define store_shared store_global
+
+// The value of the lane whose number differs from ours in the bit `distance`.
+template <class T> INLINE T exchange(T value, int distance) { return __shfl_xor_sync(0xffffffff, value, distance); }

@@ -1,0 +1,85 @@
+"""CuPy's arrays, and those of any other library on CUDA that speaks DLPack."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, NamedTuple, cast
+
+from tvmops import dtypes
+from tvmops.errors import BadTypeError
+from tvmops.frameworks import capsules
+from tvmops.frameworks.array import Array, Framework, Shape
+from tvmops.frameworks.device import DeviceArray
+from tvmops.runtime import cuda
+from tvmops.runtime.places import Allocation, Pointer
+
+_SELF = cast(Framework, sys.modules[__name__])
+_READ_ONLY = 1  # DLPACK_FLAG_BITMASK_READ_ONLY
+
+
+class _Foreign(NamedTuple):
+    original: Any
+    #: It keeps the memory alive.
+    capsule: Any
+
+
+class _LibraryStream(cuda.CudaStream):
+    """The current stream of CuPy. DLPack does not tell that of other libraries, so there each entry is waited for."""
+
+    def __init__(self, original: Any, ordinal: int) -> None:
+        self._library = capsules.library_of(original)
+        self._device: Any = getattr(original, "device", None)
+        self._is_cupy = self._library is sys.modules.get("cupy", False)
+        handle = self._library.cuda.get_current_stream(ordinal).ptr if self._is_cupy else 0
+        super().__init__(cuda.gpu(ordinal), handle or cuda.LEGACY_STREAM)
+
+    def empty(self, shape: Shape, dtype: str) -> DeviceArray:
+        """A new array of the library."""
+        if not hasattr(self._library, "empty"):
+            raise BadTypeError("tvmops cannot make a result for a CUDA array whose library has no function empty")
+        options = {} if self._is_cupy or self._device is None else {"device": self._device}
+        with self._device if self._is_cupy else contextlib.nullcontext():
+            values = self._library.empty(shape, dtype=getattr(self._library, dtype, dtypes.NUMPY[dtype]), **options)
+        return _imported(values, self)
+
+    def allocate(self, size: int) -> Allocation:
+        array = self.empty((size,), "uint8")
+        return Allocation(array.start, array.owner)
+
+    def after_entry(self) -> None:
+        if not self._is_cupy:
+            self.finish()
+
+
+def _imported(original: Any, stream: _LibraryStream) -> DeviceArray:
+    """The array, once its library has made `stream` wait for it."""
+    try:
+        capsule = original.__dlpack__(stream=stream.handle, max_version=(1, 0))
+    except TypeError:
+        capsule = original.__dlpack__(stream=stream.handle)
+    tensor, flags = capsules.contents(capsule)
+    dtype, shape = tensor.dtype_name(), tuple(tensor.shape[: tensor.ndim])
+    if dtype not in dtypes.CODE:
+        raise BadTypeError(f"holds {dtype}; expected real numbers")
+    strides = tuple(s * dtypes.ITEMSIZE[dtype] for s in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    start = Pointer(None, (tensor.data or 0) + tensor.byte_offset)
+    return DeviceArray(_SELF, _Foreign(original, capsule), shape, dtype, stream, start, strides, not flags & _READ_ONLY)
+
+
+def wrap(original: Any, ordinal: int) -> Array:
+    """`original` as an `Array`, without a copy."""
+    return _imported(original, _LibraryStream(original, ordinal))
+
+
+def empty(shape: Shape, dtype: str, like: Array) -> Array:
+    assert isinstance(like.place, _LibraryStream)
+    return like.place.empty(shape, dtype)
+
+
+def result(array: Array) -> Any:
+    return array.owner.original
+
+
+def mark_written(array: Array) -> None:
+    """DLPack has no way to tell the owner."""

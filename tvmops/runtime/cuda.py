@@ -1,0 +1,134 @@
+"""Load cubins and launch them through the driver. Nothing here allocates or waits, except for host arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int, c_uint64, c_void_p
+from typing import Any
+
+from tvmops.errors import SetupError
+from tvmops.runtime import artifact, cuda_driver
+from tvmops.runtime.interpreter import Interpreter
+from tvmops.runtime.kernels import Kernel
+from tvmops.runtime.places import Allocation, Pointer, Stream
+from tvmops.runtime.spec import KernelSpec
+
+#: The handle of the stream that work goes to when nobody has chosen one.
+LEGACY_STREAM = 1
+_OLDEST = 75
+
+
+class Gpu:
+    """One CUDA `Device`, in the primary context that all frameworks share."""
+
+    target, has_float64 = "cuda", True
+
+    def __init__(self, ordinal: int) -> None:
+        self.name, self.ordinal, self.driver = f"cuda:{ordinal}", ordinal, cuda_driver.driver()
+        handle, model = self.driver.get("cuDeviceGet", c_int, ordinal), ctypes.create_string_buffer(256)
+        self.driver.call("cuDeviceGetName", model, len(model), handle)
+        self.model = model.value.decode(errors="replace")
+        wanted = cuda_driver.COMPUTE_CAPABILITY_MAJOR, cuda_driver.COMPUTE_CAPABILITY_MINOR, cuda_driver.MAX_GRID_DIM_X
+        major, minor, self._most_blocks = (self.driver.get("cuDeviceGetAttribute", c_int, a, handle) for a in wanted)
+        if 10 * major + minor < _OLDEST:
+            raise SetupError(f"{self.model} has compute capability {major}.{minor}; the cuda target needs 7.5 or later")
+        self.arch = f"sm_{major}{minor}"
+        self._context = self.driver.get("cuDevicePrimaryCtxRetain", c_void_p, handle)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Call the driver in this device's context, and leave the thread's own as it was."""
+        if self.driver.get("cuCtxGetCurrent", c_void_p) == self._context:
+            self.driver.call(name, *arguments)
+            return
+        self.driver.call("cuCtxPushCurrent", self._context)
+        try:
+            self.driver.call(name, *arguments)
+        finally:
+            self.driver.get("cuCtxPopCurrent", c_void_p)
+
+    def load(self, spec: KernelSpec) -> Kernel:
+        plan, _, cubin, _ = artifact.fetch(spec)
+        module, functions = c_void_p(), {launch.kernel: c_void_p() for launch in plan.launches}
+        self.call("cuModuleLoadData", ctypes.byref(module), cubin)
+        for name, function in functions.items():
+            self.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+        return Interpreter(spec.entry, plan, functions, lambda _: self._most_blocks)
+
+
+gpu = functools.cache(Gpu)
+
+
+class CudaStream(Stream):
+    """A stream of `device`. A subclass takes memory from the library that owns the call's arrays."""
+
+    device: Gpu
+
+    def __init__(self, device: Gpu, handle: int) -> None:
+        self.device, self.handle = device, handle
+
+    def upload(self, address: int, size: int) -> Allocation:
+        copy = self.allocate(size)
+        # The driver reads pageable memory before it returns, but page-locked memory only when the stream gets there.
+        self.device.call("cuMemcpyHtoDAsync", copy.pointer.offset, address, size, self.handle)
+        self.finish()
+        return copy
+
+    def download(self, source: Pointer, address: int, size: int) -> None:
+        self.device.call("cuMemcpyDtoHAsync", address, source.offset, size, self.handle)
+        self.finish()
+
+    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        letters = "="
+        values: list[float] = []
+        for value in arguments:
+            if type(value) is tuple:
+                address = value[0].offset if value[0] else 0
+                letters += "Qq"
+                values += (address & -16, address & 15 if address else -1)
+            else:
+                letters += "d" if type(value) is float else "q"
+                values.append(value)
+        # The size comes first, and then the parameters that it counts.
+        packed = ctypes.create_string_buffer(struct.pack("=Q", 8 * len(values)) + struct.pack(letters, *values))
+        start = ctypes.addressof(packed)
+        extra = (c_void_p * 5)(
+            *(cuda_driver.LAUNCH_PARAM_BUFFER_POINTER, start + 8),
+            *(cuda_driver.LAUNCH_PARAM_BUFFER_SIZE, start),
+            cuda_driver.LAUNCH_PARAM_END,
+        )
+        self.device.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self.handle, None, extra)
+
+    def finish(self) -> None:
+        self.device.call("cuStreamSynchronize", self.handle)
+
+
+class _Block:
+    """Memory from the driver."""
+
+    def __init__(self, stream: CudaStream, size: int) -> None:
+        address = c_uint64()
+        stream.device.call("cuMemAlloc", ctypes.byref(address), size)
+        self.address = address.value
+        weakref.finalize(self, _free, stream, self.address).atexit = False
+
+
+def _free(stream: CudaStream, address: int) -> None:
+    stream.finish()
+    stream.device.call("cuMemFree", address)
+
+
+class _HostStream(CudaStream):
+    def allocate(self, size: int) -> Allocation:
+        block = _Block(self, size)
+        return Allocation(Pointer(None, block.address), block)
+
+
+def default_stream() -> CudaStream:
+    """The stream for host arrays, on the thread's current device or else on the first."""
+    driver = cuda_driver.driver()
+    ordinal = driver.get("cuCtxGetDevice", c_int) if driver.get("cuCtxGetCurrent", c_void_p) else 0
+    return _HostStream(gpu(ordinal), LEGACY_STREAM)

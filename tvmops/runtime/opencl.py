@@ -1,0 +1,184 @@
+"""Build and launch OpenCL kernels through PyOpenCL."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import os
+import struct
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvmops.errors import BadValueError, SetupError
+from tvmops.runtime import artifact, cache
+from tvmops.runtime.interpreter import Interpreter
+from tvmops.runtime.kernels import Kernel
+from tvmops.runtime.places import Allocation, Pointer, Stream
+from tvmops.runtime.spec import KernelSpec
+
+try:
+    import pyopencl as cl
+except ImportError as error:
+    raise SetupError("the opencl target needs PyOpenCL: install tvmops with its extra, tvmops[opencl]") from error
+
+_GROUP_SIZES = (256, 128, 64, 32, 16)
+#: Some drivers count the work-items of a launch in a signed 32-bit integer.
+MOST_ITEMS = 2**31 - 1
+_PROCESS = os.getpid()
+# A kernel object holds its arguments from the moment that they are set until it is queued.
+_launching = threading.Lock()
+
+
+def architecture(group_limit: int, has_float64: bool) -> str:
+    """The name of the code for a device with these limits."""
+    if group_limit < _GROUP_SIZES[-1]:
+        raise SetupError(
+            f"the OpenCL device runs work-groups of {group_limit}; expected one that runs {_GROUP_SIZES[-1]}"
+        )
+    return f"group{next(size for size in _GROUP_SIZES if size <= group_limit)}{'' if has_float64 else '-nofp64'}"
+
+
+class ClDevice:
+    """One OpenCL `Device` in one context."""
+
+    target = "opencl"
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self.context, self._device = context, device
+        self.model = device.name.strip()
+        self.name = f"{self.model} (OpenCL context {context.int_ptr:#x})"
+        self.has_float64 = "cl_khr_fp64" in device.extensions.split()
+        self.arch = architecture(min(device.max_work_group_size, device.max_work_item_sizes[0]), self.has_float64)
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+
+    def _built(self, *code: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            try:
+                return cl.Program(self.context, *code).build(self._options, [self._device], cache_dir=False)
+            except cl.Error as error:
+                raise SetupError(f"{self.model} could not build a kernel: {str(error)[:2000]}") from error
+
+    def _program(self, spec: KernelSpec, source: str) -> Any:
+        """The program for `source`, through a cached binary where the driver takes one back."""
+        device, fresh = self._device, []
+
+        def build() -> bytes:
+            fresh.append(self._built(source))
+            return bytes(fresh[0].binaries[fresh[0].devices.index(device)])
+
+        identity = source, self._options, device.platform.version, device.name, device.version, device.driver_version
+        binary = cache.fetch(f"{spec.name}.binary", identity, build, Path.read_bytes, ".bin")
+        try:
+            return fresh[0] if fresh else self._built([device], [binary])
+        except SetupError:
+            return self._built(source)
+
+    def load(self, spec: KernelSpec) -> Kernel:
+        plan, source, _, _ = artifact.fetch(spec)
+        program = self._program(spec, source)
+        functions = {launch.kernel: cl.Kernel(program, launch.kernel) for launch in plan.launches}
+        for launch in plan.launches:
+            # A kernel that needs many registers may allow fewer work-items than its device does.
+            limit = functions[launch.kernel].get_work_group_info(
+                cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
+            )
+            if limit < launch.threads:
+                return self.load(dataclasses.replace(spec, arch=architecture(limit, self.has_float64), knobs=()))
+        return Interpreter(spec.entry, plan, functions, lambda threads: MOST_ITEMS // threads)
+
+
+_device = functools.cache(ClDevice)
+
+
+class Queue(Stream):
+    """A command queue. Each command waits for the one before and for `events`, so the queue may be out of order."""
+
+    device: ClDevice
+
+    def __init__(self, queue: Any) -> None:
+        self.queue, self.device = queue, _device(queue.context, queue.device)
+        self.events: list[Any] = []
+
+    def _buffer(self, flags: int, size: int, contents: Any = None) -> Allocation:
+        if size > (most := self.queue.device.max_mem_alloc_size):
+            raise MemoryError(f"tvmops needs {size:,} bytes at once, and {self.device.model} allows {most:,}")
+        buffer = cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE | flags, size, contents)
+        return Allocation(Pointer(buffer, 0), buffer)
+
+    def allocate(self, size: int) -> Allocation:
+        return self._buffer(0, size)
+
+    def upload(self, address: int, size: int) -> Allocation:
+        return self._buffer(cl.mem_flags.COPY_HOST_PTR, size, (ctypes.c_char * size).from_address(address))
+
+    def download(self, source: Pointer, address: int, size: int) -> None:
+        memory = (ctypes.c_char * size).from_address(address)
+        cl.enqueue_copy(self.queue, memory, source.space, src_offset=source.offset, wait_for=self.events)
+
+    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        values: list[Any] = []
+        for value in arguments:
+            if type(value) is tuple:
+                buffer, offset = value[0] or (None, -1)
+                values += (buffer, struct.pack("=q", offset))
+            else:
+                values.append(struct.pack("=d" if type(value) is float else "=q", value))
+        with _launching:
+            for position, value in enumerate(values):
+                function.set_arg(position, value)
+            grid = (blocks * threads,), (threads,)
+            self.events = [cl.enqueue_nd_range_kernel(self.queue, function, *grid, wait_for=self.events)]
+
+    def finish(self) -> None:
+        self.queue.finish()
+
+    def follow(self, other: Stream) -> None:
+        assert isinstance(other, Queue)
+        if other.events and other.queue != self.queue:
+            other.queue.flush()
+        self.events = self.events + other.events
+
+    def after_entry(self) -> None:
+        # Another queue can only wait for events that have been flushed.
+        self.queue.flush()
+
+
+def devices() -> dict[str, Any]:
+    """Every OpenCL device by a description of it, GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    found = []
+    for platform in platforms:
+        try:
+            found += platform.get_devices()
+        except cl.Error:
+            continue
+    found.sort(key=lambda device: not device.type & cl.device_type.GPU)
+    return {f"{number}: {d.name.strip()} ({d.platform.name.strip()})": d for number, d in enumerate(found)}
+
+
+@functools.cache
+def _default_queue(choice: str) -> Any:
+    if not (found := devices()):
+        advice = 'install your GPU\'s OpenCL driver, or one for the CPU with pip install "pyopencl[pocl]"'
+        raise SetupError(f"the opencl target found no device: {advice}")
+    for text, device in found.items():
+        number, _, name = text.partition(": ")
+        if choice == number or (not choice.isdecimal() and choice.casefold() in name.casefold()):
+            return cl.CommandQueue(cl.Context([device]))
+    raise BadValueError(f"TVMOPS_OPENCL_DEVICE is {choice!r}; expected a number or part of a name from {list(found)}")
+
+
+def default_stream() -> Queue:
+    """The queue for host arrays, on the device that ``TVMOPS_OPENCL_DEVICE`` names or else on the first."""
+    if os.getpid() != _PROCESS:
+        raise SetupError("OpenCL does not work after a fork, so start workers with the spawn method")
+    return Queue(_default_queue(os.environ.get("TVMOPS_OPENCL_DEVICE", "").strip()))
