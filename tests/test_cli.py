@@ -122,6 +122,14 @@ def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
             benchmark._check_agreement(workload, field)
 
 
+@pytest.mark.parametrize("operator", ops.catalogue())
+def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
+    monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
+    for workload in suite.load(operator).workloads:
+        problem = benchmark._problem(operator, workload, quick=True)
+        assert all(value.is_meta for value in benchmark.contenders.on_torch(problem, "meta")["eager"].step())
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [

@@ -25,6 +25,7 @@ from helpers import (
 )
 from tvmops.compiler import nvrtc
 from tvmops.evaluation.suite import Case, stored
+from tvmops.frameworks import capsules
 from tvmops.runtime import cuda, cuda_driver
 
 
@@ -60,6 +61,43 @@ def test_an_unknown_library_is_ordered_before_and_after(request, emulator):
         assert library.get(tvmops.p_norm(x)) == 5
     assert x.streams == [cuda.LEGACY_STREAM]
     assert [name for name, _ in emulator.calls if "Ctx" not in name][-1] == "cuStreamSynchronize"
+
+
+def test_numbers_of_any_kind_cause_no_copy(random, request, emulator):
+    with libraries.opened("torch-emulated", request) as library:
+        x = library.put(normal(random, 5, 5))
+        focal(x, x, normalizer=np.int64(3), sample_weight=torch.tensor(2))
+        tvmops.mul_grad(2.0, x, x)
+    assert not [name for name, _ in emulator.calls if name.startswith(("cuMem", "cuStream"))]
+
+
+def test_arrays_of_libraries_on_different_streams_are_ordered(request, emulator):
+    with libraries.opened("cupy-emulated", request) as first, libraries.opened("dlpack-emulated", request) as second:
+        tvmops.mul(first.put(np.ones((2, 2), np.float32)), second.put(np.ones((2, 2), np.float32)))
+    assert [call for call in emulator.calls if call[1]] == [
+        ("cuStreamSynchronize", cuda.LEGACY_STREAM),
+        ("cuLaunchKernel", libraries.STREAM),
+        ("cuStreamSynchronize", libraries.STREAM),
+    ]
+
+
+def test_a_negative_stride_that_cupy_exports_as_unsigned(request):
+    with libraries.opened("cupy-emulated", request) as library:
+        x, out = library.put(np.float32([[1, 2], [3, 4]])), library.put(np.zeros((2, 2), np.float32)[::-1, ::-1])
+        capsule = out.values.__dlpack__(max_version=(1, 0))
+        for axis in (0, 1):
+            capsules.contents(capsule)[0].strides[axis] += 2**62
+        out.__dlpack__ = lambda **_: capsule
+        tvmops.label_smooth_grad(x, epsilon=0, out=out)
+        assert_same(out.values, x.values)
+
+
+def test_a_gradient_cannot_cross_devices(request):
+    with (
+        libraries.opened("torch-emulated", request) as library,
+        pytest.raises(ValueError, match="y is on the host and"),
+    ):
+        tvmops.mul(library.put(np.ones((2, 2), np.float32)), torch.ones(2, 2, requires_grad=True))
 
 
 def test_host_arrays_leave_no_memory_behind(random, emulator):
@@ -103,7 +141,10 @@ def test_a_missing_driver_or_extra_is_named(monkeypatch):
     def missing(name):
         raise OSError(name)
 
-    with monkeypatch.context() as patch, pytest.raises(tvmops.Error, match=r"found no driver.*install an NVIDIA driver"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(tvmops.Error, match=r"found no driver.*install an NVIDIA driver"),
+    ):
         patch.setattr(ctypes, "CDLL", missing)
         cuda_driver.Driver()
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
@@ -129,8 +170,8 @@ def test_a_cached_kernel_runs_with_no_compiler_loaded(emulator):
         ("first_task + ", "first_task + 1 + ", None),
         ("__syncthreads();", "", None),
         ("__syncthreads();", "if (threadIdx.x) __syncthreads();", "ILLEGAL_INSTRUCTION"),
-        ("*(const uint4 *)from", "*(const uint4 *)((const char *)from + 4)", "MISALIGNED_ADDRESS"),
-        ("*(uint4 *)to", "((uint4 *)to)[100000]", "ILLEGAL_ADDRESS"),
+        ("__ldca((const uint4 *)(from))", "__ldca((const uint4 *)((const char *)(from) + 4))", "MISALIGNED_ADDRESS"),
+        ("__stwb((uint4 *)(to)", "__stwb((uint4 *)(to) + 100000", "ILLEGAL_ADDRESS"),
     ],
 )
 def test_the_emulator_notices_a_planted_fault(random, emulator, monkeypatch, old, new, outcome):

@@ -70,6 +70,22 @@ def test_infinite_logits_give_limits_and_zero_weights_win():
     assert_close(entropy(np.float32([-INF]), np.float32([1]), pos_weight=0), [0.0])
 
 
+def test_a_zero_coefficient_wins_over_an_infinite_upstream_gradient_or_weight():
+    x, zeros = np.float32([0, 1, 3]), np.zeros(3, np.float32)
+    for p in (0, 1, 2, 3, 2.5, INF):
+        assert_close(tvmops.p_norm_grad(INF, zeros, p), zeros)
+    assert_close(tvmops.p_norm_grad(-INF, x, INF), [0, 0, -INF])
+    assert_close(tvmops.sigmoid_focal_loss_grad(INF, x, zeros, sample_weight=x), [0, INF, INF])
+    assert_close(entropy(zeros, np.float32([0, 1, 0]), pos_weight=INF), [LN2, INF, LN2])
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, np.array])
+def test_a_number_upstream_of_a_product_is_not_rounded_to_a_half_type(kind):
+    x = np.float16([[2**-10, 0]])
+    assert_same(tvmops.mul_grad(kind(65536), x, x.T)[0], np.float16([[64, 0]]))
+    assert_same(tvmops.mul_grad(kind(2.0**-30), x * 2**10 * 2**10, x.T)[1], np.float16([[2**-20], [0]]))
+
+
 def test_class_weights_scale_the_whole_row():
     x, plain = np.zeros((3, 2), np.float32), np.full((3, 2), LN2)
     options = {"gamma": 0, "alpha": None}

@@ -20,7 +20,7 @@ def test_docstring_example(name):
     assert not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/gpu.md"])
 def test_manual_examples(page):
     text = (ROOT / page).read_text().replace("```", "")
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))

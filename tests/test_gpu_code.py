@@ -90,8 +90,10 @@ def test_the_ptx_of_each_pattern(pattern, dtype, arch):
     assert_no_spills(report)
     streaming = [text for text in ptx.split(".entry ")[1:] if re.match(r"tvmops_(map|reduce|sweep|\w+_tiles)", text)]
     assert streaming
-    assert all(re.search(r"ld\.global\.v4\.[ub]32", text) for text in streaming)
-    assert pattern == "reduction" or (pattern, dtype, arch) == ("product", "bfloat16", "sm_75") or "st.global.v4" in ptx
+    assert all(re.search(r"ld\.global\.ca\.v4\.[ub]32", text) for text in streaming)
+    assert (
+        pattern == "reduction" or (pattern, dtype, arch) == ("product", "bfloat16", "sm_75") or "st.global.wb.v4" in ptx
+    )
     assert not re.search(r"\.approx|\.ftz|tf32|atom\.|\bred\.", ptx)
     on_tensor_cores = pattern == "product" and (dtype == "float16" or (dtype == "bfloat16" and arch != "sm_75"))
     products = set(re.findall(r"wmma\.mma\.sync\S*m16n16k16\.(\S+)", ptx))

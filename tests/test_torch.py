@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
@@ -36,6 +37,12 @@ def seeded():
 
 def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape or (5, 5)).to(dtype).requires_grad_()
+
+
+def freed_view():
+    view = torch.ones(100)[50:]
+    view.untyped_storage().resize_(0)
+    return view
 
 
 @pytest.mark.parametrize(
@@ -138,6 +145,10 @@ def test_a_second_derivative_is_an_error(function):
         ("x is a torch.sparse_coo tensor", lambda: tvmops.p_norm(DENSE.to_sparse())),
         ("x is on meta", lambda: tvmops.p_norm(DENSE.to("meta"))),
         ("x holds torch.complex64", lambda: tvmops.p_norm(DENSE.to(torch.complex64))),
+        ("x is being traced", lambda: torch.jit.trace(lambda x: tvmops.p_norm(x), DENSE)),
+        ("x is being traced", lambda: make_fx(lambda x: tvmops.p_norm(x))(DENSE)),
+        ("x has no memory behind it", lambda: tvmops.p_norm(freed_view())),
+        ("gamma is Tensor", lambda: focal(DENSE, CLASSES, gamma=leaf(1)[0].abs())),
         ("x has no memory of its own", lambda: torch.func.vmap(tvmops.p_norm)(DENSE)),
     ],
 )
@@ -157,6 +168,31 @@ def test_a_sharded_tensor_is_refused_by_name():
             tvmops.p_norm(DTensor.from_local(DENSE, init_device_mesh("cpu", (1,))))
     finally:
         destroy_process_group()
+
+
+def test_an_input_converted_before_backward_is_noticed():
+    x = leaf()
+    norm = tvmops.p_norm(x)
+    x.data = x.data.half()
+    with pytest.raises(ValueError, match="p_norm: x has changed its shape, type or device"):
+        norm.backward()
+
+
+@every
+def test_an_upstream_gradient_that_stands_for_zeros(function):
+    x = leaf()
+    assert not torch.autograd.grad(torch.sgn(function(x)).sum(), x)[0].any()
+
+
+def test_a_sparse_upstream_gradient():
+    x = leaf(3)
+    torch.gather(tvmops.label_smooth(x, epsilon=0.5), 0, torch.tensor([1]), sparse_grad=True).sum().backward()
+    assert x.grad.tolist() == [0, 0.5, 0]
+
+
+def test_options_may_be_arrays_without_axes():
+    got = focal(DENSE, CLASSES, gamma=np.array(1.5), alpha=torch.tensor(0.5), ignore_index=torch.tensor(-100))
+    assert torch.equal(got, focal(DENSE, CLASSES, gamma=1.5, alpha=0.5))
 
 
 def test_only_the_needed_gradient_of_mul_is_computed():
@@ -230,6 +266,7 @@ def test_autocast_follows_pytorch():
         product, loss = tvmops.mul(x, half), entropy(half, DENSE)
         assert product.dtype == (x @ half).dtype
         assert loss.dtype == F.binary_cross_entropy_with_logits(half, DENSE, reduction="none").dtype
+        assert tvmops.sigmoid_focal_loss_and_grad(half.detach(), DENSE)[1].dtype == half.dtype
         assert tvmops.p_norm(half).dtype == torch.linalg.vector_norm(half).dtype
     (product.sum() + loss.sum()).backward()
     assert (x.grad.dtype, half.grad.dtype) == (torch.float32, torch.bfloat16)

@@ -30,6 +30,7 @@ class Program(Planner):
         super().__init__(graph, knobs)
         self.machine, self.read_operand, self.arithmetic = machine, read_operand, Arithmetic(machine.float64)
         self.dtype, self.lanes = graph.dtype, VECTOR_BYTES // dtypes.ITEMSIZE[graph.dtype]
+        self.precision = graph.precision
         #: TIR functions that kernels call, by name.
         self.helpers: dict[str, Any] = {}
         #: How a kernel reads each sum of an earlier step.
@@ -58,7 +59,7 @@ class Kernel(Function):
         super().__init__(name, program.arithmetic)
         self.program, self.threads = program, threads
         #: The threads that a multiprocessor must have registers for. Left to guess, CUDA's assembler spills some.
-        self.resident_threads = 512
+        self.resident_threads = 256 if program.precision == "float64" else 512
         self.arguments: dict[str, tuple[Expr, ...]] = {}
         self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self._first_task = tirx.Var("first_task", "int64")

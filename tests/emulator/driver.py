@@ -16,6 +16,8 @@ from tvmops.runtime import artifact, cuda, cuda_driver
 
 #: Contexts are numbered from here, by their device.
 _CONTEXT = 0x1000
+#: Where the stream is among the arguments.
+_STREAMS = {"cuLaunchKernel": 8, "cuStreamSynchronize": 0}
 _ERRORS = "INVALID_VALUE OUT_OF_MEMORY NOT_INITIALIZED NO_DEVICE INVALID_DEVICE INVALID_IMAGE INVALID_CONTEXT"
 _ERRORS += " INVALID_HANDLE NOT_FOUND ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS UNKNOWN"
 _NAMES = {header.constant(name): name.encode() for name in (f"CUDA_ERROR_{word}" for word in _ERRORS.split())}
@@ -61,7 +63,7 @@ def device_bytes(size):
 
 
 class Emulator:
-    """Stands in for ``libcuda``. `calls` records each function's name, with the stream of a launch."""
+    """Stands in for ``libcuda``. `calls` records each function's name, with the stream of a launch or a wait."""
 
     def __init__(self, capability=(8, 0), devices=2, most_blocks=2**31 - 1):
         self._devices, self._initialised = devices, False
@@ -102,7 +104,7 @@ class Emulator:
         def call(*arguments):
             try:
                 _require(self._initialised or name in ("cuInit", "cuGetErrorName"), "NOT_INITIALIZED")
-                self.calls.append((name, arguments[8] if name == "cuLaunchKernel" else None))
+                self.calls.append((name, arguments[_STREAMS[name]] if name in _STREAMS else None))
                 with self._lock:
                     return getattr(self, name)(*arguments) or 0
             except _Failure as failure:

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
-from tvmops.computes.field import Field, where
+from tvmops.computes.field import Field
 from tvmops.computes.graph import Graph, Map, Step
-from tvmops.computes.vector_math import choose
+from tvmops.computes.vector_math import scaled
 
 
 def _share(fraction: Field, value: Field) -> Field:
-    """The product, where none of infinity is 0."""
-    fraction = fraction.astype(value.dtype)
-    vanishing = choose(fraction.equals(0), math.inf, math.nan, value.dtype)
-    return where(abs(value).equals(vanishing), 0, fraction * value)
+    return scaled(fraction.astype(value.dtype), value)
 
 
 def forward(graph: Graph) -> list[Step]:

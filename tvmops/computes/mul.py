@@ -6,7 +6,7 @@ from tvmops.computes.graph import Graph, Matmul, Step, product
 
 
 def forward(graph: Graph) -> list[Step]:
-    """``left · right``."""
+    """``scale · left · right``."""
     rows, depth, columns = graph.axes("rows depth columns")
     left, right = graph.array("left", (rows, depth)), graph.array("right", (depth, columns))
-    return [Matmul("result", graph.result(product(left, right)))]
+    return [Matmul("result", graph.result(product(left, right) * graph.number("scale").astype(graph.precision)))]

@@ -10,7 +10,7 @@ import math
 
 from tvmops.computes.field import Field, constant, is_nan, sqrt, where
 from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, total
-from tvmops.computes.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, with_sign_of
+from tvmops.computes.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, scaled, with_sign_of
 
 _SHIFT = 64
 
@@ -95,11 +95,11 @@ def gradient(graph: Graph) -> list[Step]:
     def by_shift(large: float, small: float, plain: float) -> Field:
         return where(carried < 0, choose(carried < -1, large, small, real), plain)
 
-    scaled = magnitude * by_shift(2.0**-_SHIFT, 2.0**_SHIFT, 1)
+    shifted = magnitude * by_shift(2.0**-_SHIFT, 2.0**_SHIFT, 1)
     if graph.variant in ("0", "1"):
         slope = where(is_nan(x), x, int(graph.variant))
     elif graph.variant == "extreme":
-        slope = where(scaled.equals(norm), 1 / graph.operand("ties", axes), where(is_nan(norm), norm, 0))
+        slope = where(shifted.equals(norm), 1 / graph.operand("ties", axes), where(is_nan(norm), norm, 0))
     elif graph.variant == "general":
         exponent = graph.number("p") - 1
         whole, part = log2_of_ratio(magnitude, norm)
@@ -109,8 +109,8 @@ def gradient(graph: Graph) -> list[Step]:
         limit = where(is_nan(magnitude - norm), math.nan, limit)
         slope = where((magnitude < math.inf) & (norm < math.inf), slope, limit)
     else:
-        slope = scaled / norm
+        slope = shifted / norm
         slope = slope * slope if graph.variant == "3" else slope
     vanishes = magnitude.equals(0) if graph.variant in ("0", "1") else magnitude.equals(0) | norm.equals(0)
     upstream = graph.operand("grad_output", axes)
-    return [Map(axes, {"dx": graph.result(with_sign_of(x, where(vanishes, 0, slope)) * upstream)})]
+    return [Map(axes, {"dx": graph.result(scaled(with_sign_of(x, where(vanishes, 0, slope)), upstream))})]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tvmops.computes.field import Field, where
 from tvmops.computes.graph import Axes, Graph, Map, Scalars, Step, position, total
-from tvmops.computes.vector_math import choose, exp_of_minus, log1p, times
+from tvmops.computes.vector_math import choose, exp_of_minus, log1p, scaled, times
 
 
 class Logistic(NamedTuple):
@@ -111,15 +111,15 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
             upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
         else:
             upstream = graph.operand("grad_output", axes) * (1 / divisor).astype(real)
-        stores["dlogits"] = graph.result(where(skipped, 0, weight * upstream * terms.slope))
+        stores["dlogits"] = graph.result(where(skipped, 0, scaled(weight, upstream) * terms.slope))
     steps.append(Map(axes, stores, sums, flush_subnormals=True))
     return [*steps, Scalars(scalars)] if scalars else steps
 
 
 def _rescale(graph: Graph) -> list[Step]:
     axes = graph.axes("size")
-    scaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
-    return [Map(axes, {"dlogits": graph.result(scaled)})]
+    rescaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
+    return [Map(axes, {"dlogits": graph.result(rescaled)})]
 
 
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:

@@ -139,6 +139,12 @@ def times(coefficient: Field, value: Field) -> Field:
     return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
 
 
+def scaled(coefficient: Field, value: Field) -> Field:
+    """`times`, for a `value` of either sign."""
+    vanishing = where(coefficient.equals(0), math.inf, constant(math.nan, value.dtype))
+    return where(abs(value).equals(vanishing), 0, coefficient * value)
+
+
 def finite(x: Field) -> Field:
     """``x ≥ 0``, with the largest number in place of infinity."""
     return at_most(x, FORMATS[x.dtype].largest)

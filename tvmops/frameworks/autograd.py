@@ -7,10 +7,21 @@ from typing import Any
 import torch
 
 from tvmops.errors import BadValueError
-from tvmops.frameworks import tensor
+from tvmops.frameworks import tensor, wrap
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
 from tvmops.frameworks.eager import eager
+
+
+def _unchanged(call: Call, name: str, held: Any, before: tuple[Any, ...]) -> Array:
+    """A saved input. Assigning to its ``data``, as ``Module.to`` does, escapes PyTorch's own check."""
+    array = wrap(call.name, name, held)
+    if (array.shape, array.dtype, array.place.device) != before:
+        raise BadValueError(
+            f"{call.name}: {name} has changed its shape, type or device since the forward pass; "
+            f"expected {before[1]} of shape {before[0]} on {before[2].name}"
+        )
+    return array
 
 
 class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
@@ -37,7 +48,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             others, held = list(inputs), [None] * len(inputs)
             for number, value in enumerate(inputs):
                 if isinstance(value, Array) and value.framework is tensor:
-                    others[number], held[number] = None, value.owner
+                    others[number], held[number] = (value.shape, value.dtype, value.place.device), value.owner
             ctx.others = others
             ctx.save_for_backward(*held)
         return call.forward(inputs, None, True)
@@ -46,11 +57,18 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
     @eager
     def backward(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
         call, saved = ctx.call, ctx.saved_tensors
+        if grad_output.layout is not torch.strided:
+            grad_output = grad_output.to_dense()
+        elif grad_output._is_zerotensor():
+            grad_output = torch.zeros((), dtype=grad_output.dtype, device=grad_output.device).expand_as(grad_output)
 
         def inputs() -> Inputs:
-            return [other if held is None else tensor.wrap(held) for held, other in zip(saved, ctx.others, strict=True)]
+            triples = zip(call.inputs, saved, ctx.others, strict=True)
+            return [other if held is None else _unchanged(call, name, held, other) for name, held, other in triples]
 
-        gradients = call.backward(tensor.wrap(grad_output), inputs, ctx.needs_input_grad[1:])
+        gradients = call.backward(
+            wrap(call.name, "the upstream gradient", grad_output), inputs, ctx.needs_input_grad[1:]
+        )
         if torch.is_grad_enabled():
             gradients = [
                 g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients

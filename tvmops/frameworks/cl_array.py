@@ -33,7 +33,7 @@ def wrap(values: Any) -> Array:
     if values.dtype.name not in dtypes.CODE or not values.dtype.isnative:
         raise BadTypeError(f"holds {values.dtype}; expected real numbers in the machine's byte order")
     queue, data = Queue(values.queue), values.base_data
-    queue.events += values.events
+    queue.wait_for(values.events)
     writable = not (isinstance(data, cl.MemoryObjectHolder) and data.flags & cl.mem_flags.READ_ONLY)
     return DeviceArray(_SELF, values, values.shape, values.dtype.name, queue, _start(values), values.strides, writable)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from typing import Any, NamedTuple, cast
 
@@ -33,6 +34,7 @@ class _LibraryStream(cuda.CudaStream):
         self._is_cupy = self._library is sys.modules.get("cupy", False)
         handle = self._library.cuda.get_current_stream(ordinal).ptr if self._is_cupy else 0
         super().__init__(cuda.gpu(ordinal), handle or cuda.LEGACY_STREAM)
+        self.waits = not self._is_cupy
 
     def empty(self, shape: Shape, dtype: str) -> DeviceArray:
         """A new array of the library."""
@@ -47,10 +49,6 @@ class _LibraryStream(cuda.CudaStream):
         array = self.empty((size,), "uint8")
         return Allocation(array.start, array.owner)
 
-    def after_entry(self) -> None:
-        if not self._is_cupy:
-            self.finish()
-
 
 def _imported(original: Any, stream: _LibraryStream) -> DeviceArray:
     """The array, once its library has made `stream` wait for it."""
@@ -62,7 +60,9 @@ def _imported(original: Any, stream: _LibraryStream) -> DeviceArray:
     dtype, shape = tensor.dtype_name(), tuple(tensor.shape[: tensor.ndim])
     if dtype not in dtypes.CODE:
         raise BadTypeError(f"holds {dtype}; expected real numbers")
-    strides = tuple(s * dtypes.ITEMSIZE[dtype] for s in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    # Some releases of CuPy divide a negative stride as if it were unsigned. Wrapping around undoes that.
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else None
+    strides = None if steps is None else tuple(ctypes.c_int64(step * dtypes.ITEMSIZE[dtype]).value for step in steps)
     start = Pointer(None, (tensor.data or 0) + tensor.byte_offset)
     return DeviceArray(_SELF, _Foreign(original, capsule), shape, dtype, stream, start, strides, not flags & _READ_ONLY)
 

@@ -29,7 +29,6 @@ ENTRIES = _COPY, _CONVERT = (
         "layout",
         "convert",
         (*params(Kind.INTEGER, "size"), *params(Kind.OPERAND, "values"), *params(Kind.ARRAY, "converted")),
-        types=("float32", "float64"),
         targets=("cuda", "opencl"),
     ),
 )
@@ -142,6 +141,16 @@ def scratch(place: Place, shape: Shape, dtype: str) -> Array:
     return DeviceArray(ndarray.FRAMEWORK, memory, shape, dtype, place, memory.pointer)
 
 
+def ones(place: Place, dtype: str) -> Array:
+    """An array without axes that holds 1."""
+    one = scratch(place, (), dtype)
+    if place is HOST:
+        one.view()[...] = 1
+    else:
+        place.kernel(_CONVERT, dtype, dtypes.PRECISION[dtype])(1, *constant(1), one.address)
+    return one
+
+
 class Mirror(Array):
     """It copies `host` to the device in the form that a kernel asks for."""
 
@@ -168,8 +177,6 @@ class Mirror(Array):
         return None if address is None else self._uploaded(address, self.size, self.dtype)
 
     def operand(self, shape: Shape, read_as: Shape | None = None) -> Slots:
-        if self.size == 1 and self.dtype in dtypes.FLOATS:
-            return constant(float(self.host.view().reshape(())))
         given = Operand(*self.host.operand(shape, read_as))
         return (self._uploaded(given.address, given.outer * given.inner, self.dtype), *given[1:])
 

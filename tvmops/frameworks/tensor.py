@@ -23,6 +23,7 @@ _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _grad_enabled = torch.is_grad_enabled
+_tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 
 
 def _refuse_unusual(tensor: Any) -> None:
@@ -68,8 +69,10 @@ def wrap(tensor: Any) -> Array:
     except RuntimeError as error:
         _refuse_unusual(tensor)
         raise BadTypeError("has no memory of its own, as under torch.func; expected a plain tensor") from error
-    if not address and 0 not in shape:
+    if 0 not in shape and address == tensor.storage_offset() * dtypes.ITEMSIZE[dtype]:
         raise BadValueError("has no memory behind it; expected a tensor that holds its values")
+    if _tracing_state() or (_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+        raise BadValueError("is being traced, and a trace would miss the kernel; expected a call outside the tracer")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
     if not tensor.is_cpu:

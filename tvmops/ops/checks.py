@@ -12,6 +12,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks.array import Array, Shape, Slots, constant
+from tvmops.frameworks.device import Mirror
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
 from tvmops.runtime.spec import TARGETS
@@ -31,9 +32,18 @@ def _describe(value: Any) -> str:
     return "is None" if value is None else f"is {type(value).__name__} {value!r:.40}"
 
 
+def _unwrapped(value: Any) -> Any:
+    """The Python number in a NumPy scalar, or in a host array without axes that needs no gradient."""
+    on_host = isinstance(value, np.ndarray | np.generic) or (
+        getattr(value, "is_cpu", False) and not value.requires_grad
+    )
+    return value.item() if on_host and value.ndim == 0 else value
+
+
 def number(function: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A real number from `low` to `high`."""
     if type(value) is not float:
+        value = _unwrapped(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise bad_type(function, name, _describe(value), "a number")
         try:
@@ -48,6 +58,7 @@ def number(function: str, name: str, value: Any, low: float = -math.inf, high: f
 
 def integer(function: str, name: str, value: Any) -> int:
     """An integer that fits int64."""
+    value = value if type(value) is int else _unwrapped(value)
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise bad_type(function, name, _describe(value), "an integer")
     if not -(2**63) <= int(value) < 2**63:
@@ -92,11 +103,9 @@ def floats(function: str, name: str, value: Any) -> Array:
 
 def operand(function: str, name: str, value: Any) -> Array | float:
     """A plain number, or an array of any type."""
-    return (
-        number(function, name, value)
-        if type(value) in (float, int) and value == value
-        else frameworks.wrap(function, name, value)
-    )
+    if type(value) is float:
+        return value
+    return number(function, name, value) if type(value) is int else frameworks.wrap(function, name, value)
 
 
 def single(function: str, name: str, value: Any) -> Array | float:
@@ -126,4 +135,7 @@ def grad_output(function: str, value: Any, shape: Shape) -> Array | float:
 
 def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> Slots:
     """The slots of a checked operand."""
+    if type(value) is Mirror and value.size == 1:
+        # As an argument of the kernel it needs no copy, which would stall the stream.
+        return constant(float(value.host.view().reshape(())))
     return value.operand(shape, read_as) if isinstance(value, Array) else constant(value)

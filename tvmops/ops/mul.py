@@ -6,20 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tvmops import dtypes, frameworks
-from tvmops.frameworks import ndarray
+from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.eager import eager
 from tvmops.ops import checks
 from tvmops.ops.output import Output
-from tvmops.runtime.places import Address
+from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Entry, Kind, params
 
 _SIZES = params(Kind.INTEGER, "rows depth columns left_transposed right_transposed")
-ENTRIES = (_PRODUCT,) = (Entry("mul", "forward", (*_SIZES, *params(Kind.ARRAY, "left right result"))),)
+ENTRIES = (_PRODUCT,) = (
+    Entry("mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result"))),
+)
 
 
 class _Matrix(NamedTuple):
@@ -54,6 +54,8 @@ def _split(function: str, name: str, array: Array, value: Any) -> int:
 class _Mul(Call):
     inputs = ("x", "y")
     differentiable = 2
+    #: An upstream gradient that is one number. It multiplies the sums, so that a half type never has to hold it.
+    scale = 1.0
 
     def prepare(self, name: str, x: Any, y: Any, x_split: Any, y_split: Any, target: Any) -> tuple[Array, Array]:
         left = frameworks.autocast(checks.floats(name, "x", x), "lower")
@@ -61,6 +63,9 @@ class _Mul(Call):
         right = frameworks.autocast(checks.floats(name, "y", y), "lower")
         if right.dtype != left.dtype:
             raise checks.bad_type(name, "y", f"holds {right.dtype}", f"{left.dtype}, as x does")
+        if right.tracked and right.place.device is not left.place.device:
+            came = f"is on {right.place.device.name} and requires a gradient"
+            raise checks.bad_value(name, "y", came, f"it on {left.place.device.name}, as x is")
         self.splits = a, b = _split(name, "x", left, x_split), _split(name, "y", right, y_split)
         columns, rows = math.prod(left.shape[a:]), math.prod(right.shape[:b])
         if columns != rows:
@@ -75,7 +80,7 @@ class _Mul(Call):
     def _multiply(self, left: _Matrix, right: _Matrix, result: Output) -> None:
         self.place.kernel(_PRODUCT, self.dtype, dtypes.PRECISION[self.dtype])(
             *(left.rows, left.columns, right.columns, left.column_major, right.column_major),
-            *(left.address, right.address, result.address),
+            *(self.scale, left.address, right.address, result.address),
         )
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
@@ -126,9 +131,10 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
 def _upstream(call: _Mul, grad_output: Any) -> Array:
     """`grad_output` in the shape and type of the product."""
     given = checks.grad_output(call.name, grad_output, call.shape)
-    if not isinstance(given, Array):
-        return ndarray.wrap(np.broadcast_to(np.array(given).astype(dtypes.NUMPY[call.dtype]), call.shape))
     frameworks.refuse_tracked(call.name, ("grad_output",), (given,))
+    if not isinstance(given, Array) or (given.place is HOST and not given.shape):
+        call.scale = float(given.view()) if isinstance(given, Array) else given
+        return device.ones(call.place, call.dtype).broadcast_to(call.shape)
     given = frameworks.autocast(given, "lower")
     if given.dtype != call.dtype:
         raise checks.bad_type(call.name, "grad_output", f"holds {given.dtype}", f"{call.dtype}, as x does")

@@ -106,8 +106,8 @@ class SigmoidLoss(Call):
         self.reduced = checks.choice(name, "reduction", reduction, ("none", "sum", "mean")) != "none"
         logits, labels = checks.floats(name, "logits", logits), frameworks.wrap(name, "labels", labels)
         self.name, self.place = name, checks.place(name, target, "logits", logits)
-        # A reduced loss is float32 as it is, and a gradient has the type of the logits.
-        if logits.dtype in dtypes.HALVES and not self.reduced and name != f"{self.entries.forward.operator}_grad":
+        # A reduced loss is float32 as it is, and the companions give a gradient in the type of the logits.
+        if logits.dtype in dtypes.HALVES and not self.reduced and name == self.entries.forward.operator:
             logits = frameworks.autocast(logits, "float32")
         self.shape, self.dtype = logits.shape, logits.dtype
         self.dense = _is_dense(name, logits, labels, label_kind)

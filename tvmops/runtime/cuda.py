@@ -69,6 +69,8 @@ class CudaStream(Stream):
 
     def __init__(self, device: Gpu, handle: int) -> None:
         self.device, self.handle = device, handle
+        #: Whether an array's library works on another stream, and so must not go on before our kernels are done.
+        self.waits = False
 
     def upload(self, address: int, size: int) -> Allocation:
         copy = self.allocate(size)
@@ -104,6 +106,17 @@ class CudaStream(Stream):
 
     def finish(self) -> None:
         self.device.call("cuStreamSynchronize", self.handle)
+
+    def follow(self, other: Stream) -> None:
+        assert isinstance(other, CudaStream)
+        self.waits |= other.waits
+        if (other.handle or LEGACY_STREAM) != (self.handle or LEGACY_STREAM):
+            other.finish()
+            self.waits = True
+
+    def after_entry(self) -> None:
+        if self.waits:
+            self.finish()
 
 
 class _Block:

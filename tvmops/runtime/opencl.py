@@ -140,9 +140,14 @@ class Queue(Stream):
 
     def follow(self, other: Stream) -> None:
         assert isinstance(other, Queue)
-        if other.events and other.queue != self.queue:
-            other.queue.flush()
-        self.events = self.events + other.events
+        self.wait_for(other.events)
+
+    def wait_for(self, events: list[Any]) -> None:
+        """Order later work after `events`. Those of another queue never complete unless that is flushed."""
+        for event in events:
+            if (queue := event.command_queue) is not None and queue != self.queue:
+                queue.flush()
+        self.events = self.events + events
 
     def after_entry(self) -> None:
         # Another queue can only wait for events that have been flushed.

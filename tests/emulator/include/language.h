@@ -35,6 +35,8 @@ struct alignas(16) uint4 {
   void operator=(const uint4 &other) { require_alignment(this, 16), x = other.x, y = other.y, z = other.z, w = other.w; }
 };
 #define make_uint4 uint4
+static inline uint4 __ldca(const uint4 *from) { return *from; }
+static inline void __stwb(uint4 *to, uint4 value) { *to = value; }
 
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, value)

@@ -25,13 +25,13 @@ INLINE int64_t as_long(uint64_t value) { return value; }
 INLINE float float16_to_float32(ushort bits) { return __half2float(__ushort_as_half(bits)); }
 INLINE ushort float32_to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }
 
-INLINE void load_global(const void *from, uint &x, uint &y, uint &z, uint &w) {
-  uint4 words = *(const uint4 *)from;
-  x = words.x, y = words.y, z = words.z, w = words.w;
-}
-INLINE void store_global(void *to, uint x, uint y, uint z, uint w) { *(uint4 *)to = make_uint4(x, y, z, w); }
-#define load_shared load_global
-#define store_shared store_global
+// The intrinsics ask for the usual caching. With plain accesses, the compiler merges a vector with the single
+// elements in the other branch, and splits it.
+INLINE void unpack(uint4 words, uint &x, uint &y, uint &z, uint &w) { x = words.x, y = words.y, z = words.z, w = words.w; }
+#define load_global(from, ...) unpack(__ldca((const uint4 *)(from)), __VA_ARGS__)
+#define load_shared(from, ...) unpack(*(const uint4 *)(from), __VA_ARGS__)
+#define store_global(to, ...) __stwb((uint4 *)(to), make_uint4(__VA_ARGS__))
+#define store_shared(to, ...) *(uint4 *)(to) = make_uint4(__VA_ARGS__)
 
 // The value of the lane whose number differs from ours in the bit `distance`.
 template <class T> INLINE T exchange(T value, int distance) { return __shfl_xor_sync(0xffffffff, value, distance); }

@@ -9,11 +9,11 @@ import numpy as np
 
 from tvmops.evaluation import sigmoid_losses
 from tvmops.evaluation.sigmoid_losses import Parts, Reference, masks, sigmoid, softplus
-from tvmops.evaluation.suite import Case, Random, Suite, Values, Workload, real, times
+from tvmops.evaluation.suite import Case, Random, Suite, Values, Workload, times
 
 
 def _parts(x: Values, z: Values, classes: Values | None, pos_weight: Any = 1.0) -> Parts:
-    yes, no = real(pos_weight) * z, 1 - z
+    yes, no = times(z, pos_weight), 1 - z
     return Parts(times(yes, softplus(-x)) + times(no, softplus(x)), (no * sigmoid(x), -yes * sigmoid(-x)))
 
 

@@ -43,7 +43,7 @@ def _anchors(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
 
 def _torch_formula(torch: Any, x: Any, labels: Any, reduction: str, gamma: float = 2.0, **_: Any) -> Any:
     x = x.float()
-    z = (labels if labels.shape == x.shape else labels[:, None] == torch.arange(x.shape[1])).float()
+    z = (labels if labels.shape == x.shape else labels[:, None] == torch.arange(x.shape[1], device=x.device)).float()
     p = torch.sigmoid(x)
     entropy = torch.nn.functional.binary_cross_entropy_with_logits(x, z, reduction="none")
     loss = (0.25 * z + 0.75 * (1 - z)) * ((1 - p) * z + p * (1 - z)) ** gamma * entropy
