@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench bench-tuning kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -18,6 +18,12 @@ lint: .venv/ready
 bench: .venv/ready
 	mkdir -p build
 	.venv/bin/tvmops bench --torch --json build/bench.json --plot build/bench.png
+
+bench-tuning: .venv/ready
+	.venv/bin/python tools/bench_tuning.py
+
+kit: .venv/ready
+	.venv/bin/python tools/kit/pack.py build/tvmops-kit.tar.xz
 
 .venv-run/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-run

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from tvmops.errors import BadValueError
-
-
-class Knob(NamedTuple):
-    """One choice. Every value in `choices` gives right results, alone and with any values of the other knobs."""
-
-    name: str
-    default: int
-    choices: tuple[int, ...]
+from tvmops.runtime.tuned import Knob as Knob
 
 
 def resolve(declared: tuple[Knob, ...], given: Mapping[str, int]) -> dict[str, int]:

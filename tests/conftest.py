@@ -11,11 +11,11 @@ from emulator.driver import Emulator
 from helpers import require_program
 from tvmops.runtime import places
 
-# The tests keep their kernels between runs, apart from the user's own.
+# The tests keep their kernels between runs, apart from the user's own kernels and tuning log.
 for name in [name for name in os.environ if name.startswith("TVMOPS_")]:
     del os.environ[name]
 CACHE = Path(__file__).parent.parent / "build" / "test-cache"
-os.environ.update(TVMOPS_CACHE_DIR=str(CACHE), POCL_CACHE_DIR=str(CACHE / "pocl"))
+os.environ.update(TVMOPS_CACHE_DIR=str(CACHE), POCL_CACHE_DIR=str(CACHE / "pocl"), XDG_DATA_HOME=str(CACHE / "data"))
 # PoCL would compile each kernel a second time, for the size of its work-group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 

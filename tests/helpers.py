@@ -14,9 +14,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tvmops
 from tvmops import dtypes, ops
+from tvmops.cli import main
 from tvmops.computes.graph import Map
 from tvmops.evaluation import accuracy
 from tvmops.frameworks import device, ndarray
@@ -64,6 +66,14 @@ def python(source, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def command(*arguments, status=0):
+    """The output of a ``tvmops`` command."""
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
 
 
 @contextlib.contextmanager

@@ -1,24 +1,15 @@
 """The ``tvmops`` command."""
 
 import json
-import os
-from unittest import mock
 
 import pytest
-from click.testing import CliRunner
 
 import tvmops
+from helpers import command
 from tvmops import ops
-from tvmops.cli import common, main
-from tvmops.evaluation import benchmark, suite
+from tvmops.cli import common
+from tvmops.evaluation import benchmark, contenders, suite
 from tvmops.runtime import cache
-
-
-def run(*arguments, status=0):
-    with mock.patch.dict(os.environ):
-        result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 @pytest.mark.parametrize(
@@ -34,7 +25,7 @@ def run(*arguments, status=0):
     ],
 )
 def test_show(arguments, text):
-    assert text in run("show", "mul", *arguments.split())
+    assert text in command("show", "mul", *arguments.split())
 
 
 @pytest.mark.parametrize(
@@ -47,35 +38,35 @@ def test_show(arguments, text):
     ],
 )
 def test_show_refuses(arguments, status, text):
-    assert text in run("show", "mul", *arguments.split(), status=status)
+    assert text in command("show", "mul", *arguments.split(), status=status)
 
 
 def test_commands_on_opencl():
-    assert "(opencl)" in run("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
-    assert "(opencl, group" in run("bench", "label_smooth", "--quick", "--target", "opencl")
-    assert "TVMOPS_OPENCL_DEVICE=0: " in run("doctor", "--target", "opencl")
+    assert "(opencl)" in command("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
+    assert "(opencl, group" in command("bench", "label_smooth", "--quick", "--target", "opencl")
+    assert "TVMOPS_OPENCL_DEVICE=0: " in command("doctor", "--target", "opencl")
 
 
 def test_commands_on_a_real_gpu(real_gpu):
-    assert real_gpu.model in run("doctor", "--target", "cuda")
-    assert real_gpu.model in run("bench", "label_smooth", "--quick", "--target", "cuda")
+    assert real_gpu.model in command("doctor", "--target", "cuda")
+    assert real_gpu.model in command("bench", "label_smooth", "--quick", "--target", "cuda")
 
 
 def test_a_target_that_is_missing_fails_only_when_it_is_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "target cuda     not usable: the cuda target" in run("doctor")
-    assert "target cuda     PROBLEM: the cuda target" in run("doctor", "--target", "cuda", status=1)
+    assert "target cuda     not usable: the cuda target" in command("doctor")
+    assert "target cuda     PROBLEM: the cuda target" in command("doctor", "--target", "cuda", status=1)
 
 
 def test_list():
-    assert [line.split()[0] for line in run("list").splitlines()[2:]] == list(ops.catalogue())
+    assert [line.split()[0] for line in command("list").splitlines()[2:]] == list(ops.catalogue())
 
 
 def test_verify():
-    output = run("verify", "LABEL_SMOOTH", "--dtype", "Float32")
+    output = command("verify", "LABEL_SMOOTH", "--dtype", "Float32")
     assert "label_smooth_grad" in output
     assert "All 2 kernels are within their bounds" in output
-    assert "'softmax' is not one of" in run("verify", "softmax", status=2)
+    assert "'softmax' is not one of" in command("verify", "softmax", status=2)
 
 
 @pytest.fixture
@@ -91,18 +82,20 @@ def planted_fault(monkeypatch):
 
 
 def test_verify_finds_a_fault(planted_fault):
-    output = run("verify", "label_smooth", "--dtype", "float32", status=1)
+    output = command("verify", "label_smooth", "--dtype", "float32", status=1)
     assert "FAILED" in output
     assert "not verified: label_smooth in float32" in output
 
 
 def test_bench_does_not_time_wrong_results(planted_fault):
-    assert "so they were not timed" in run("bench", "label_smooth", "--quick", "--no-torch", status=1)
+    assert "so they were not timed" in command("bench", "label_smooth", "--quick", "--no-torch", status=1)
 
 
 @pytest.mark.parametrize(("flag", "peers"), [("--no-torch", {"numpy"}), ("--torch", {"eager", "compile"})])
 def test_bench(tmp_path, flag, peers):
-    output = run("bench", "label_smooth", "--quick", flag, "--json", tmp_path / "b.json", "--plot", tmp_path / "b.PNG")
+    output = command(
+        "bench", "label_smooth", "--quick", flag, "--json", tmp_path / "b.json", "--plot", tmp_path / "b.PNG"
+    )
     (result,) = json.loads((tmp_path / "b.json").read_text())["results"]
     steps = {name: timing["step"] for name, timing in result["timings"].items()}
     assert set(steps) == {"tvmops", *peers}
@@ -115,9 +108,9 @@ def test_bench(tmp_path, flag, peers):
 def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
-    for workload in suite.load(operator).workloads:
+    for workload in suite.load(operator).benchmarks:
         problem = benchmark._problem(operator, workload, quick=True)
-        for field in (benchmark.contenders.on_arrays(problem), benchmark.contenders.on_torch(problem)):
+        for field in (contenders.on_arrays(problem), contenders.on_torch(problem)):
             assert len(field) > 1
             benchmark._check_agreement(workload, field)
 
@@ -125,9 +118,9 @@ def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
 @pytest.mark.parametrize("operator", ops.catalogue())
 def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
-    for workload in suite.load(operator).workloads:
+    for workload in suite.load(operator).benchmarks:
         problem = benchmark._problem(operator, workload, quick=True)
-        assert all(value.is_meta for value in benchmark.contenders.on_torch(problem, "meta")["eager"].step())
+        assert all(value.is_meta for value in contenders.on_torch(problem, "meta")["eager"].step())
 
 
 @pytest.mark.parametrize(
@@ -139,22 +132,22 @@ def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
     ],
 )
 def test_bench_refuses_before_it_measures(arguments, text):
-    assert text in run("bench", *arguments, status=2)
+    assert text in command("bench", *arguments, status=2)
 
 
 def test_cache_commands_leave_other_files(tmp_path, monkeypatch):
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path))
     cache.fetch("some.kernel", 1, lambda: b"code", str)
     (tmp_path / "kernels" / "notes.txt").write_text("mine")
-    assert run("cache", "dir") == f"{tmp_path}\n"
-    assert "some.kernel" in run("cache", "list")
-    assert "Deleted 1 library" in run("cache", "clear")
-    assert "0 libraries" in run("cache", "list")
+    assert command("cache", "dir") == f"{tmp_path}\n"
+    assert "some.kernel" in command("cache", "list")
+    assert "Deleted 1 library" in command("cache", "clear")
+    assert "0 libraries" in command("cache", "list")
     assert (tmp_path / "kernels" / "notes.txt").read_text() == "mine"
 
 
 def test_doctor(tmp_path, monkeypatch):
-    assert "target llvm     usable" in run("doctor", "--target", "llvm")
+    assert "target llvm     usable" in command("doctor", "--target", "llvm")
     (tmp_path / "file").touch()
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert "set TVMOPS_CACHE_DIR" in run("doctor", "--target", "llvm", status=1)
+    assert "set TVMOPS_CACHE_DIR" in command("doctor", "--target", "llvm", status=1)

@@ -76,7 +76,7 @@ def test_small_work_groups(random, arch):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_every_kernel_compiles_for_sm_80_without_spills(entry):
     for form in entry.forms("cuda"):
-        built = artifact.fetch(KernelSpec(entry, *form, "cuda", "sm_80"))
+        built = artifact.fetch(KernelSpec(*form, "cuda", "sm_80"))
         assert built.binary.startswith(b"\x7fELF")
         assert_no_spills(built.report)
         assert "atomic" not in built.source

@@ -34,7 +34,7 @@ def without_float64(device):
         return fetch(spec)
 
     with (
-        mock.patch.multiple(device, has_float64=False, arch=opencl.architecture(256, False)),
+        mock.patch.multiple(device, has_float64=False, archs=opencl.architectures(256, False)),
         mock.patch.object(artifact, "fetch", checked),
         mock.patch.dict(kernels.loaded, clear=True),
     ):

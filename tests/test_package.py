@@ -39,7 +39,7 @@ def test_import_directions(layer):
 
 def test_the_public_names_are_the_operators():
     functions = {function.__name__ for operator in ops.catalogue().values() for function in operator.functions}
-    assert set(tvmops.__all__) == {"Error", *functions}
+    assert set(tvmops.__all__) == {"Error", "load_bundle", "tune", *functions}
 
 
 def run(*command, cwd=None):

@@ -81,5 +81,5 @@ with loading(knobs):
         for both in fused:
             both(*arguments, **options)
     library.queue.finish()
-    forms = [(entry, *form) for entry in ops.catalogue()[operator].entries for form in entry.forms("opencl")]
+    forms = [form for entry in ops.catalogue()[operator].entries for form in entry.forms("opencl")]
     assert not [form for form in forms if form[1] == dtype and (form[0], device, *form[1:]) not in kernels.loaded]

@@ -10,6 +10,8 @@ from tvmops.ops.sigmoid_cross_entropy_with_logits import (
     sigmoid_cross_entropy_with_logits_grad,
 )
 from tvmops.ops.sigmoid_focal_loss import sigmoid_focal_loss, sigmoid_focal_loss_and_grad, sigmoid_focal_loss_grad
+from tvmops.runtime.kernels import load_bundle
+from tvmops.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -17,6 +19,7 @@ __all__ = [
     "Error",
     "label_smooth",
     "label_smooth_grad",
+    "load_bundle",
     "mul",
     "mul_grad",
     "p_norm",
@@ -27,4 +30,5 @@ __all__ = [
     "sigmoid_focal_loss",
     "sigmoid_focal_loss_and_grad",
     "sigmoid_focal_loss_grad",
+    "tune",
 ]

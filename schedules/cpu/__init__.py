@@ -24,14 +24,17 @@ _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine],
 
 def knobs(steps: list[Step], machine: Machine) -> tuple[Knob, ...]:
     """The knobs of the templates that `steps` use."""
-    return tuple(dict.fromkeys(knob for step in steps for knob in _TEMPLATES[type(step)][1](machine)))
+    widths = tuple(size for size in (16, 32, 64) if size <= machine.vector_bytes)
+    own = dict.fromkeys(knob for step in steps for knob in _TEMPLATES[type(step)][1](machine))
+    return Knob("vector_bytes", machine.vector_bytes, widths), *own
 
 
 def schedule(
-    graph: Graph, steps: list[Step], machine: Machine, given: Mapping[str, int]
+    graph: Graph, steps: list[Step], machine: Machine, given: Mapping[str, int], prefix: str
 ) -> tuple[dict[str, Any], Plan]:
-    """The TIR functions of an entry by name, and the plan that launches them."""
-    program = Program(graph, machine, resolve(knobs(steps, machine), given), single_value)
+    """The TIR functions of an entry by name, which begins with `prefix`, and the plan that launches them."""
+    chosen = resolve(knobs(steps, machine), given)
+    program = Program(graph, machine._replace(vector_bytes=chosen["vector_bytes"]), chosen, single_value, prefix)
     for step in steps:
         _TEMPLATES[type(step)][0](program, step)
     return program.finish()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tvmops import dtypes
+from tvmops.errors import BadValueError
 
 CACHE_LINE = 64
 
@@ -27,3 +28,10 @@ MACHINES = {
     "x86-64-v4": Machine(64, 32),
     "aarch64": Machine(16, 32),
 }
+
+
+def machine_of(arch: str) -> Machine:
+    """The machine that an architecture's name stands for."""
+    if arch not in MACHINES:
+        raise BadValueError(f"the architecture is {arch!r}; expected one of {', '.join(MACHINES)} for llvm")
+    return MACHINES[arch]

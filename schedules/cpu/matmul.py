@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.computes.graph import Matmul
-from tvmops.schedules.builder import Expr, least, quotient, remainder
-from tvmops.schedules.cpu.builder import spread, zeros
+from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
+from tvmops.schedules.cpu.builder import Memory, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.packing import Matrix
 from tvmops.schedules.cpu.program import Kernel, Program
@@ -19,27 +19,30 @@ from tvmops.schedules.fields import the_one
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
-#: Multiplications that make another thread worth waking.
-_TASK_WORK = 1 << 19
-
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
     """The choices of this template."""
     return (
-        Knob("matmul_rows", 6, (3, 4, 6, 8)),  # the tile of sums in registers: its rows,
+        Knob("matmul_rows", 6, (3, 4, 6, 8, 12)),  # the tile of sums in registers: its rows,
         Knob("matmul_vectors", machine.registers // 8, (1, 2, 4)),  # and its vectors in a row
         Knob("matmul_unroll", 4, (1, 2, 4, 8)),
-        Knob("matmul_depth", 256, (128, 192, 256, 384, 512)),  # terms that are packed together
-        Knob("matmul_panel_bytes", 1024, (512, 1024, 2048)),  # the width of the right factor that stays in L2
+        Knob("matmul_depth", 256, (64, 128, 192, 256, 384, 512)),  # terms that are packed together
+        Knob(
+            "matmul_panel_bytes", 1024, (256, 512, 1024, 2048, 4096)
+        ),  # the width of the right factor that stays in L2
         Knob("matmul_block_rows", 528, (96, 192, 264, 528, 1056)),  # the largest block of a task
         Knob("matmul_block_columns", 1024, (512, 1024, 2048)),
+        Knob("matmul_pack_left", 1, (0, 1)),  # 0 reads a row-major left factor where it lies, if its type allows
+        Knob("matmul_prefetch", 2, (1, 2, 4, 8)),  # rows to read ahead while packing
+        Knob("matmul_thread_work", 1 << 19, (1 << 17, 1 << 19, 1 << 21, 1 << 23)),  # products that are worth a thread
     )
 
 
 def _blocks(program: Program, rows: Count, depth: Count, columns: Count) -> tuple[Count, Count, Count]:
     """The height and the width of a task's block, and the number of tasks."""
     knob = program.knobs
-    threads = program.derive("threads", (rows * columns * depth // _TASK_WORK).at_most(Count("threads")).at_least(1))
+    useful = rows * columns * depth // knob["matmul_thread_work"]
+    threads = program.derive("threads", useful.at_most(Count("threads")).at_least(1))
     down = program.derive("down", rows.pieces(knob["matmul_block_rows"]).at_least(1))
     across = program.derive("across", columns.pieces(knob["matmul_block_columns"]).at_least(1))
     # Halve the longer side until every thread has a block, and the last round of blocks is nearly full.
@@ -70,7 +73,7 @@ class _Block:
         # An odd number of cache lines between rows, and between panels, spreads them over the cache's sets.
         self.row_pitch = self.most_terms + self.line
         self.panel_pitch = self.most_terms * self.tile_columns + self.line
-        self.slab = f.scratch((knob["matmul_block_rows"] + self.lanes) * self.row_pitch, dtype)
+        self.slab = f.scratch((knob["matmul_block_rows"] + max(self.lanes, self.tile_rows)) * self.row_pitch, dtype)
         self.panels = f.scratch(self.panel_columns // self.tile_columns * self.panel_pitch, dtype)
         self.partial = f.scratch(knob["matmul_block_rows"] * knob["matmul_block_columns"], dtype)
 
@@ -79,6 +82,7 @@ class _Block:
         down = f.let(quotient(rows + height - 1, height))
         self.row, self.column = f.let(remainder(f.task, down) * height), f.let(quotient(f.task, down) * width)
         self.rows, self.columns = f.let(least(height, rows - self.row)), f.let(least(width, self.stride - self.column))
+        self.packs_left = knob["matmul_pack_left"] or not self.left.is_plain
         self.result = f.array(step.name, step.store.dtype).from_element(self.row * self.stride + self.column)
 
     def _put_left(self, row: Expr, term: Expr, vector: Expr) -> None:
@@ -96,7 +100,8 @@ class _Block:
             self.slab.store(at, zeros(self.product.dtype, self.lanes))
         with f.loop(0, tirx.max(self.depth, 1), self.most_terms) as first:
             terms, kept = f.let(least(self.most_terms, self.depth - first)), f.cell(0)
-            self.left.pack(self.row, self.rows, first, terms, self._put_left)
+            with f.when(tirx.const(True) if self.packs_left else self.left.transposed):
+                self.left.pack(self.row, self.rows, first, terms, self._put_left)
             with f.loop(0, self.columns, self.panel_columns) as start:
                 columns = f.let(least(self.panel_columns, self.columns - start))
                 self.right.pack(first, terms, self.column + start, columns, self._put_right)
@@ -109,10 +114,18 @@ class _Block:
                         self._tile(1, *place)
                     kept.set(kept.value + self.tile_rows * self.tile_columns)
 
+    def _left_row(self, row: Expr, first: Expr) -> Memory:
+        """The terms from `first` on, of a row that may lie past the block."""
+        packed = self.slab.from_element(row * self.row_pitch)
+        if self.packs_left:
+            return packed
+        in_place = self.left.address_of(self.row + least(row, self.rows - 1), first)
+        return self.f.memory(pick(self.left.transposed, packed.address, in_place), packed.dtype)
+
     def _tile(self, vectors: int, row: Expr, column: Expr, panel: Expr, kept: Expr, first: Expr, terms: Expr) -> None:
         """Add `terms` terms to one tile. Its sums wait in scratch memory until the last have come."""
         f, lanes, unroll = self.f, self.lanes, self.f.program.knobs["matmul_unroll"]
-        left, right = self.slab.from_element(row * self.row_pitch), self.panels.from_element(panel)
+        left, right = [self._left_row(row + i, first) for i in range(self.tile_rows)], self.panels.from_element(panel)
         partial, last = self.partial.from_element(kept), first + terms >= self.depth
         result = self.result.from_element(row * self.stride + column)
         places = [(i, j * lanes) for i in range(self.tile_rows) for j in range(vectors)]
@@ -126,7 +139,7 @@ class _Block:
         def add(term: Expr) -> None:
             factors = {j: right.load(term * self.tile_columns + j, lanes) for j in range(0, vectors * lanes, lanes)}
             for i in range(self.tile_rows):
-                scale = spread(left.load(term + i * self.row_pitch), lanes)
+                scale = spread(left[i].load(term), lanes)
                 for j, factor in factors.items():
                     sums[i, j].set(tirx.op.fma(scale, factor, sums[i, j].value))
 

@@ -14,7 +14,7 @@ from tvmops.computes.graph import placeholder
 from tvmops.computes.storage import decode, stored_as
 from tvmops.runtime.spec import Operand
 from tvmops.schedules.builder import Expr, greatest, index, least, pick, quotient, remainder
-from tvmops.schedules.cpu.builder import Function, Memory, convert, spread, zeros
+from tvmops.schedules.cpu.builder import Function, Memory, convert, shuffle, spread, zeros
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.vectorise import Vectors
 from tvmops.schedules.fields import name_of
@@ -35,6 +35,14 @@ def repeat_items(
         write, origin = start(item), f.let(item * repeat - skip)
         with f.loop(greatest(origin, 0), least(origin + repeat, count), lanes) as at:
             write(at, at - origin)
+
+
+def repeat_fixed(f: Function, lanes: int, repeat: int, skip: Expr, count: Expr, items: Memory, to: Memory) -> None:
+    """`repeat_items` for a constant `repeat`, where the items are the elements of `items`."""
+    with f.loop(0, quotient(skip + count + repeat - 1, repeat), lanes) as item:
+        vector = [items.load(item, lanes)]
+        for start in range(0, repeat * lanes, lanes):
+            to.store(item * repeat - skip + start, shuffle(vector, [(start + lane) // repeat for lane in range(lanes)]))
 
 
 def _by_type(
@@ -119,7 +127,9 @@ def _write_stage(program: Program, dtype: str, f: Function) -> None:
         value = spread(items.load(item), lanes)
         return lambda at, _: staged.store(at, value)
 
-    with f.when(repeat > 1):
+    with f.when(repeat == program.knobs["map_width"]):
+        repeat_fixed(f, lanes, program.knobs["map_width"], skip, count, items, staged)
+    with f.otherwise(), f.when(repeat > 1):
         repeat_items(f, lanes, repeat, skip, count, begin)
 
 

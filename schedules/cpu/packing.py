@@ -33,11 +33,16 @@ class Matrix:
     def __init__(self, f: Kernel, field: Field) -> None:
         self._f, self._field, self._lanes = f, field, f.program.lanes
         self._stored = the_one("array", field)
-        name = name_of(self._stored)
+        #: Whether the array holds the factor's values as they are.
+        self.is_plain, name = self._stored is field, name_of(self._stored)
         rows, columns = (f.slot(axis.name) for axis in field.axes)
         self._memory, self._size = f.array(name, self._stored.dtype), f.let(rows * columns)
-        self._transposed = f.slot(f"{name}_transposed") > 0
-        self._stride = f.let(pick(self._transposed, rows, columns))
+        self.transposed = f.slot(f"{name}_transposed") > 0
+        self._stride = f.let(pick(self.transposed, rows, columns))
+
+    def address_of(self, row: Expr, column: Expr) -> Expr:
+        """Of an element of a row-major array."""
+        return self._memory.address_of(row * self._stride + column)
 
     def _load(self, at: Expr, count: Expr | None = None) -> Expr:
         vector = self._memory.load(at, self._lanes, count)
@@ -49,10 +54,10 @@ class Matrix:
         Whole vectors and whole squares are put, so positions just past the block receive values of no meaning.
         """
         f, lanes, stride = self._f, self._lanes, self._stride
-        with f.when(tirx.Not(self._transposed)), f.loop(0, rows) as i:
+        with f.when(tirx.Not(self.transposed)), f.loop(0, rows) as i:
             origin = f.let((row + i) * stride + column)
             with f.loop(0, columns, lanes) as j:
-                self._memory.prefetch(origin + 2 * stride + j)
+                self._memory.prefetch(origin + f.program.knobs["matmul_prefetch"] * stride + j)
                 put(i, j, self._load(origin + j, self._size - origin - j))
         with f.otherwise(), f.loop(0, columns, lanes) as j, f.loop(0, rows, lanes) as i:
             origin = f.let((column + j) * stride + row + i)

@@ -20,17 +20,22 @@ from tvmops.schedules.planner import Planner
 from tvmops.schedules.sizes import Count
 
 #: Bytes on each side of a scratch array, which whole vectors may spill into.
-MARGIN = 512
+MARGIN = 1024
 
 
 class Program(Planner):
     """Collects functions and their launches."""
 
     def __init__(
-        self, graph: Graph, machine: Machine, knobs: dict[str, int], read_operand: Callable[[Field, Kernel], Expr]
+        self,
+        graph: Graph,
+        machine: Machine,
+        knobs: dict[str, int],
+        read_operand: Callable[[Field, Kernel], Expr],
+        prefix: str,
     ) -> None:
         super().__init__(graph, knobs)
-        self.machine, self.read_operand = machine, read_operand
+        self.machine, self.read_operand, self._prefix = machine, read_operand, prefix
         self.lanes = machine.lanes(graph.precision)
         self.functions: dict[str, Function] = {}
         #: How a kernel reads each sum of an earlier step.
@@ -39,13 +44,13 @@ class Program(Planner):
 
     def kernel(self, role: str) -> Kernel:
         """A new function that can be launched."""
-        kernel = Kernel(self, f"tvmops_{role}_{len(self.functions)}")
+        kernel = Kernel(self, f"{self._prefix}_{role}_{len(self.functions)}")
         self.functions[kernel.name] = kernel
         return kernel
 
     def helper(self, name: str, parameters: str, write: Callable[[Function], None]) -> str:
         """The name of a function that kernels share, which `write` fills the first time."""
-        name = f"tvmops_{name}"
+        name = f"{self._prefix}_{name}"
         if name not in self.functions:
             self.functions[name] = Function(name, parameters)
             write(self.functions[name])

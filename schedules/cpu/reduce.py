@@ -35,6 +35,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         Knob("reduce_tile", 1024, (256, 512, 1024, 2048)),  # the most results that a task keeps
         Knob("reduce_task", 32768, (8192, 16384, 32768, 65536, 262144)),  # elements that a task should read
         Knob("reduce_prefetch", 2048, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
+        Knob("reduce_width", 3, (2, 3, 4, 5, 6, 7, 8), is_width=True),  # such rows are taken apart by shuffles
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from tvm import tirx
@@ -9,7 +10,7 @@ from tvm import tirx
 from tvmops.computes.field import Field
 from tvmops.schedules.builder import Expr, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, counting, spread, zeros
-from tvmops.schedules.cpu.operands import Reader, repeat_items
+from tvmops.schedules.cpu.operands import Reader, repeat_fixed, repeat_items
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import kind_of, name_of, reachable
@@ -59,6 +60,13 @@ class Rows:
             for field, memory in self._by_row.items():
                 memory.store(at, to_memory(values[field]))
 
+    def _number_columns(self, width: int, skip: Expr, count: Expr) -> None:
+        f, lanes = self._f, self._lanes
+        with f.loop(0 - skip, count, width * lanes) as at:
+            for field, start in itertools.product(self._columns, range(0, width * lanes, lanes)):
+                numbers = tirx.Mod(counting(start, lanes), spread(tirx.const(width, "int32"), lanes))
+                self._repeated[field].store(at + start, numbers)
+
     def block(self, start: Expr, count: Expr) -> dict[Field, Memory]:
         """Each field at the `count` elements from the flat position `start`."""
         f, lanes, width = self._f, self._lanes, self._width
@@ -74,11 +82,16 @@ class Rows:
 
             return write
 
-        with f.when(width > 1):
-            repeat_items(f, lanes, width, skip, count, begin)
-        with f.otherwise(), f.loop(0, count, lanes) as at:
-            for field in self._columns:
-                self._repeated[field].store(at, zeros("int32", lanes))
+        fixed = f.program.knobs["map_width"]
+        with f.when(width == fixed):
+            for field, memory in self._by_row.items():
+                repeat_fixed(f, lanes, fixed, skip, count, memory, self._repeated[field])
+            self._number_columns(fixed, skip, count)
+        with f.otherwise():
+            with f.when(width > 1):
+                repeat_items(f, lanes, width, skip, count, begin)
+            with f.otherwise():
+                self._number_columns(1, skip, count)
         return {
             field: f.memory(pick(width > 1, memory.address, self._by_row.get(field, memory).address), memory.dtype)
             for field, memory in self._repeated.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Axes
-from tvmops.schedules.builder import Cell, Expr, least, remainder
-from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
+from tvmops.schedules.builder import Cell, Expr, least, pick, remainder
+from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, shuffle, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import from_memory
@@ -100,10 +101,22 @@ class Sweep:
                 self._add(total, convert(terms, self.found.dtype))
             self.found.store(result, f.fold(total.value, self.combine))
 
+    def _column(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
+        rows = memory.load(origin, self.lanes * width)
+        return self.f.let(shuffle([rows], [column + width * lane for lane in range(self.lanes)]))
+
     def _short_rows(self) -> None:
         f, lanes = self.f, self.lanes
         last, length = (spread(convert(size, "int32"), lanes) for size in (self.tile.outers - 1, self.length))
-        with f.loop(0, self.tile.outers, lanes) as result:
+        width = f.program.knobs["reduce_width"]
+        shuffled = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
+        with f.loop(0, shuffled, lanes) as result:
+            known, run = self._known(lambda memory: memory.load(result, lanes)), f.cell(zeros(self.term.dtype, lanes))
+            self._prefetch(result * width, lanes * width)
+            for at in range(width):
+                self._add(run, self._terms(lanes, functools.partial(self._column, result * width, width, at), known))
+            self.found.store(result, convert(run.value, self.found.dtype))
+        with f.loop(shuffled, self.tile.outers, lanes) as result:
             origins = f.let(convert(tirx.Min(counting(result, lanes), last) * length, "int64"))
             known, run = self._known(lambda memory: memory.load(result, lanes)), f.cell(zeros(self.term.dtype, lanes))
             with f.loop(0, self.length) as at:

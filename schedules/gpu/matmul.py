@@ -30,6 +30,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         machine.threads_knob("matmul_threads", most=256),
         Knob("matmul_depth_bytes", 64, (32, 64)),  # the length of a panel's lines
         Knob("matmul_large_from", 96, (1, 32, 96, 256, 1024)),  # the fewest large tiles that are worth using
+        Knob("matmul_overlap", 1, (0, 1)),  # whether the next panels are staged in registers during the arithmetic
     )
 
 

@@ -83,17 +83,20 @@ class Block:
         self.right = Panel(f, self.product.inputs[1], 1, self._column, width, terms)
 
     def accumulate(self, put: Callable[[Panel, Vector], None], multiply: Callable[[], None]) -> None:
-        """For each step of the depth, `put` both panels in shared memory and `multiply`, while the next ones load."""
+        """For each step of the depth, `put` both panels in shared memory and `multiply`."""
         f, terms = self._f, self.left.terms
-        # The first round only loads.
-        with f.loop(-terms, f.slot(self.product.inputs[0].axes[1].name), terms) as first:
+        overlap, panels = f.program.knobs["matmul_overlap"], (self.left, self.right)
+        # With overlap, the first round only loads.
+        with f.loop(-terms * overlap, f.slot(self.product.inputs[0].axes[1].name), terms) as first:
+            for panel in () if overlap else panels:
+                panel.fetch(first)
             with f.when(first >= 0):
-                for panel in (self.left, self.right):
+                for panel in panels:
                     for vector in panel.vectors():
                         put(panel, vector)
             f.barrier()
-            self.left.fetch(first + terms)
-            self.right.fetch(first + terms)
+            for panel in panels if overlap else ():
+                panel.fetch(first + terms)
             with f.when(first >= 0):
                 multiply()
             f.barrier()

@@ -23,8 +23,8 @@ from tvmops.schedules.gpu.program import Program
 from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
-#: Terms that a thread adds before the sum goes on in float64, and the neighbouring columns that a block keeps.
-_RUN, _COLUMNS = 16, 32
+#: Terms that a thread adds before the sum goes on in float64.
+_RUN = 16
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
@@ -33,6 +33,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         machine.threads_knob("reduce_threads"),
         Knob("reduce_vectors", 8, (1, 2, 4, 8, 16)),  # vectors for each thread, before a group grows
         Knob("reduce_blocks", 1024, (64, 256, 1024, 4096)),  # blocks to aim for when the axis is cut
+        Knob("reduce_columns", 32, (8, 16, 32, 64, 128)),  # a block's shape: the neighbouring columns that it keeps
     )
 
 
@@ -42,7 +43,7 @@ class _Template:
         self.passes = [field for field in reachable(step.stores.values()) if kind_of(field) in COMBINE]
         outer, length, inner = (Count(axis.name) for axis in step.axes)
         self.threads, share = knob["reduce_threads"], program.lanes * knob["reduce_vectors"]
-        beside = inner.power_of_two(min(_COLUMNS, self.threads))
+        beside = inner.power_of_two(min(knob["reduce_columns"], self.threads))
         members = length.pieces(share).power_of_two(self.threads).at_most(Count(self.threads) // beside)
         self.members, self.results = program.derive("members", members), program.derive("results", outer * inner)
         self.tiles = program.derive("tiles", self.results.pieces(Count(self.threads) // self.members))

@@ -83,14 +83,17 @@ class Emulator:
 
         self._driver = driver
 
+    def learn(self, image, source, arch):
+        """The cubin or the PTX that reaches cuModuleLoadData tells which source to run."""
+        self._sources[image] = source, arch
+
     @contextlib.contextmanager
     def installed(self):
         fetch = artifact.fetch
 
         def watched(spec):
-            # The cubin that reaches cuModuleLoadData tells which source to run.
             found = fetch(spec)
-            self._sources[found.binary] = found.source, spec.arch
+            self.learn(found.binary, found.source, spec.arch)
             return found
 
         with (
@@ -178,11 +181,13 @@ class Emulator:
         _put(context, c_void_p, self.contexts.pop())
 
     def cuModuleLoadData(self, handle, image):
-        _require(ctypes.string_at(image, 4) == b"\x7fELF", "INVALID_IMAGE")
         start = ctypes.string_at(image, 64)
         candidates = [cubin for cubin in self._sources if cubin[:64] == start]
-        source, arch = next(self._sources[c] for c in candidates if ctypes.string_at(image, len(c)) == c)
-        _require(arch == "sm_{}{}".format(*self._limits.values()), "INVALID_IMAGE")
+        known = [self._sources[c] for c in candidates if ctypes.string_at(image, len(c)) == c]
+        _require(known, "INVALID_IMAGE")
+        (source, arch), (major, minor, _) = known[0], self._limits.values()
+        built = divmod(int(arch.partition("_")[2]), 10)
+        _require(built <= (major, minor) and (built[0] == major or arch.startswith("compute")), "NO_BINARY_FOR_GPU")
         self._new_handle(handle, "module", module.load(self.edit(source)))
 
     def edit(self, source):

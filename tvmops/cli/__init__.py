@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import click
 
 import tvmops
-from tvmops.cli import bench, cache, doctor, listing, show, verify
+from tvmops.cli import bench, cache, compile, doctor, farm, inspect, listing, logs, measure, show, tune, verify
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (tvmops.Error, OSError) as error:
@@ -22,7 +25,11 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[listing.command, verify.command, bench.command, show.command, cache.command, doctor.command],
+    commands=[
+        *(m.command for m in (listing, verify, bench, compile, inspect, tune, measure, logs, show, cache, doctor)),
+        farm.tracker,
+        farm.worker,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tvmops.__version__, prog_name="tvmops")

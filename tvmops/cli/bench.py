@@ -15,21 +15,15 @@ from tvmops.evaluation.benchmark import Result
 from tvmops.evaluation.contenders import OURS
 from tvmops.runtime import places
 
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
-_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-
 
 def _check_files(json_file: Path | None, plot_file: Path | None) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
-    for path in filter(None, (json_file, plot_file)):
-        if not path.parent.is_dir() or not (path.exists() or os.access(path.parent, os.W_OK)):
-            raise click.UsageError(f"cannot write {path}: {path.parent} is not a folder that can be written")
-    if plot_file and plot_file.suffix.lower() not in _PLOT_FORMATS:
-        raise click.UsageError(f"--plot is {plot_file}; expected a name that ends in {', '.join(_PLOT_FORMATS)}")
+    if json_file:
+        common.check_writable(json_file)
+    if plot_file:
+        common.check_plot(plot_file)
     if plot_file and json_file and plot_file.resolve() == json_file.resolve():
         raise click.UsageError("--json and --plot name the same file")
-    if plot_file and not importlib.util.find_spec("matplotlib"):
-        raise click.UsageError("--plot needs matplotlib: install tvmops with its extra, tvmops[plot]")
 
 
 def _milliseconds(seconds: float | None) -> str:
@@ -75,8 +69,8 @@ def _record(result: Result) -> dict[str, object]:
     default=None,
     help="Compare with PyTorch, or with NumPy alone.  [default: PyTorch if installed]",
 )
-@click.option("--json", "json_file", type=_FILE, help="Write every figure to this file.")
-@click.option("--plot", "plot_file", type=_FILE, help="Draw the speed-ups in this .png, .svg or .pdf file.")
+@click.option("--json", "json_file", type=common.FILE, help="Write every figure to this file.")
+@click.option("--plot", "plot_file", type=common.FILE, help="Draw the speed-ups in this .png, .svg or .pdf file.")
 def command(
     operators: list[str],
     types: list[str],
@@ -95,7 +89,7 @@ def command(
     jobs = {
         f"{workload.name}, {workload.dtype}": (operator, number, target, with_torch, quick)
         for operator in operators
-        for number, workload in enumerate(suite.load(operator).workloads)
+        for number, workload in enumerate(suite.load(operator).benchmarks)
         if workload.dtype in types and target in workload.targets
     }
     if not jobs:

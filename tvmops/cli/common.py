@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -18,7 +22,11 @@ from tvmops import dtypes, ops
 from tvmops.runtime.spec import TARGETS
 
 T = TypeVar("T")
+#: Of progress, where it goes to a file.
+_MOST_LINES = 40
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
+FILE = click.Path(dir_okay=False, path_type=Path)
 operators_argument = click.argument(
     "operators",
     nargs=-1,
@@ -37,6 +45,31 @@ dtypes_option = click.option(
 target_option = click.option(
     "--target", type=click.Choice(TARGETS, case_sensitive=False), default="llvm", show_default=True
 )
+workloads_option = click.option(
+    "--workloads",
+    "workload_files",
+    multiple=True,
+    type=FILE,
+    metavar="FILE",
+    help="Only for the calls in this file, which TVMOPS_RECORD writes. May be repeated.",
+)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a file that cannot be written."""
+    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise click.UsageError(
+            f"cannot write {path}: it is read-only, or {path.parent} is no folder that can be written"
+        )
+
+
+def check_plot(path: Path) -> None:
+    """Refuse a plot that cannot be drawn."""
+    check_writable(path)
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise click.UsageError(f"--plot is {path}; expected a name that ends in {', '.join(_PLOT_FORMATS)}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib: install tvmops with its extra, tvmops[plot]")
 
 
 def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
@@ -48,12 +81,22 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int 
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
 
 
+def _follow_parent() -> None:
+    """Ctrl-C is the parent's to handle: it ends the workers, which print nothing. They also end if it is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
 @contextlib.contextmanager
 def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
-    # Ctrl-C is the parent's to handle: it ends the workers, and they print nothing.
-    ignore = (signal.SIGINT, signal.SIG_IGN)
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), signal.signal, ignore) as pool:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent) as pool:
         try:
             yield pool
         except BaseException as error:
@@ -77,6 +120,6 @@ def run_jobs(function: Callable[..., T], jobs: Mapping[str, tuple[Any, ...]], pr
         futures = {name: pool.submit(function, *arguments) for name, arguments in jobs.items()}
         for done, (name, future) in enumerate(futures.items()):
             bar.update(task, description=name, completed=done, refresh=True)
-            if not console.is_terminal:
+            if not console.is_terminal and done % (len(jobs) // _MOST_LINES + 1) == 0:
                 console.print(f"[{done + 1}/{len(jobs)}] {name}", soft_wrap=True)
             yield future.result()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import shlex
 import subprocess
@@ -16,7 +17,7 @@ import click
 import tvmops
 from tvmops.compiler import toolchain
 from tvmops.errors import SetupError
-from tvmops.runtime import cache, host, pool
+from tvmops.runtime import bundles, cache, host, jit, pool
 from tvmops.runtime.spec import TARGETS
 
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch", "pyopencl", "cuda-bindings")
@@ -61,7 +62,7 @@ def _pins() -> str:
 
 
 def _compiler() -> str:
-    toolchain.link("int tvmops_trial;")
+    toolchain.link({"trial.c": "int tvmops_trial;"})
     return ", ".join(shlex.join(command) for command in toolchain.compilers())
 
 
@@ -76,6 +77,10 @@ def _cache() -> str:
 
 def _settings() -> str:
     return f"{host.thread_count()} threads, up to {pool.limit() >> 20} MB of results kept for reuse"
+
+
+def _bundles() -> str:
+    return ", ".join(f"{bundle.folder} ({bundle.manifest.target})" for bundle in bundles.active()) or "none"
 
 
 def _trial(target: str) -> str:
@@ -95,9 +100,12 @@ def command(target: str | None) -> None:
     """
     for name, value in facts().items():
         click.echo(f"{name:16}{value}")
-    checks: dict[str, Callable[[], str]] = {"TVM versions": _pins, "cache": _cache, "settings": _settings}
-    if target in (None, "llvm"):
-        checks["C compiler"] = _compiler
+    checks: dict[str, Callable[[], str]] = {"settings": _settings, "bundles": _bundles}
+    # A machine that runs from bundles alone needs no compiler and no cache.
+    if (jit.has_tvm() and jit.is_enabled()) or not os.environ.get("TVMOPS_BUNDLE"):
+        checks |= {"TVM versions": _pins, "cache": _cache} | (
+            {"C compiler": _compiler} if target in (None, "llvm") else {}
+        )
     checks |= {f"target {one}": functools.partial(_trial, one) for one in TARGETS if target in (None, one)}
     healthy = True
     for name, check in checks.items():

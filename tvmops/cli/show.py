@@ -9,7 +9,7 @@ import click
 from tvmops import dtypes, ops
 from tvmops.cli import common
 from tvmops.errors import SetupError
-from tvmops.runtime import places
+from tvmops.runtime import jit, places
 from tvmops.runtime.spec import KernelSpec
 
 _USUAL = {"cuda": "sm_80", "opencl": "group256"}
@@ -22,6 +22,7 @@ def _chosen(option: str, given: str | None, choices: Sequence[str]) -> str:
 
 
 def _text(spec: KernelSpec, form: str) -> str:
+    jit.require_tvm("tvmops show")
     from tvmops.compiler import gpu, llvm, nvrtc
 
     if form == "tir":

@@ -6,32 +6,36 @@ from tvmops.runtime.plan import STATUS, Plan, Size
 
 _FORMS = {"min": "least({}, {})", "max": "greatest({}, {})", "?": "({} ? {} : {})"}
 
-_SOURCE = """\
+#: Goes once before any number of plans.
+PREAMBLE = """\
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-typedef int32_t Kernel(int64_t *frame, int64_t task, void *scratch);
-typedef int32_t Launch(Kernel *, int64_t *frame, int64_t tasks, int64_t threads, int64_t scratch, int32_t flush);
+typedef int32_t Task(int64_t *frame, int64_t task, void *scratch);
+typedef int32_t Launch(Task *, int64_t *frame, int64_t tasks, int64_t threads, int64_t scratch, int32_t flush);
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+"""
+
+_SOURCE = """
 {declarations}
 
-static inline int64_t least(int64_t a, int64_t b) {{ return a < b ? a : b; }}
-static inline int64_t greatest(int64_t a, int64_t b) {{ return a > b ? a : b; }}
-
-static int64_t derive(int64_t *frame, const void *given) {{
+static int64_t {prefix}_derive(int64_t *frame, const void *given) {{
   memcpy(frame, given, {given} * sizeof *frame);
 {derived}
   return {workspace_size};
 }}
 
-int64_t tvmops_workspace_size(const void *given) {{
+int64_t {prefix}_workspace_size(const void *given) {{
   int64_t frame[{slots}];
-  return derive(frame, given);
+  return {prefix}_derive(frame, given);
 }}
 
-int32_t tvmops_run(const void *given) {{
+int32_t {prefix}_run(const void *given) {{
   int64_t frame[{slots}];
-  int64_t bytes = derive(frame, given);
+  int64_t bytes = {prefix}_derive(frame, given);
   void *own = NULL;
   if (bytes && !{workspace}) {{
     if (!(own = malloc(bytes))) return -1;
@@ -46,7 +50,7 @@ int32_t tvmops_run(const void *given) {{
 """
 
 
-def render(plan: Plan) -> str:
+def render(plan: Plan, prefix: str) -> str:
     """C source for `plan`. A caller that passes no workspace gets one from ``malloc``."""
     names = [*plan.slots, *(name for name, _ in plan.derived)]
 
@@ -59,9 +63,8 @@ def render(plan: Plan) -> str:
         return _FORMS.get(str(operation), f"({{}} {operation} {{}})").format(*map(text, operands))
 
     return _SOURCE.format(
-        declarations="\n".join(
-            f'__attribute__((visibility("hidden"))) Kernel {launch.kernel};' for launch in plan.launches
-        ),
+        prefix=prefix,
+        declarations="\n".join(f'__attribute__((visibility("hidden"))) Task {one.kernel};' for one in plan.launches),
         given=len(plan.slots),
         slots=len(names),
         derived="\n".join(f"  {text(name)} = {text(size)};" for name, size in plan.derived),

@@ -62,4 +62,8 @@ def build(spec: KernelSpec) -> Artifact:
     from tvmops.compiler import nvrtc
 
     compiled = nvrtc.compile_source(source, spec.arch)
-    return Artifact(plan, source, compiled.cubin, compiled.report)
+    if re.search(r"[1-9][0-9]* bytes spill", compiled.report):
+        # A long formula does better with fewer resident blocks than with its values in memory.
+        source = re.sub(r"(__launch_bounds__\([0-9]+), [0-9]+\)", r"\1, 1)", source)
+        compiled = nvrtc.compile_source(source, spec.arch)
+    return Artifact(plan, source, compiled.cubin, compiled.report, compiled.ptx)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import platform
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import tvm
 
 from tvmops.compiler import entry, toolchain
 from tvmops.compiler.tracing import trace
-from tvmops.errors import BadValueError
+from tvmops.runtime import host
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import cpu
-from tvmops.schedules.cpu.machine import MACHINES
+from tvmops.schedules.cpu.machine import machine_of
 
 
 def _target(arch: str) -> Any:
@@ -26,20 +28,18 @@ def _target(arch: str) -> Any:
     return tvm.target.Target({"kind": "llvm", "opt-level": 2, **machine})
 
 
-def schedule(spec: KernelSpec) -> tuple[dict[str, Any], Plan]:
+def schedule(spec: KernelSpec, prefix: str = "tvmops") -> tuple[dict[str, Any], Plan]:
     """The TIR functions of `spec` by name, and the plan that launches them."""
-    if spec.arch not in MACHINES:
-        raise BadValueError(f"the architecture is {spec.arch!r}; expected one of {', '.join(MACHINES)} for llvm")
-    return cpu.schedule(*trace(spec), MACHINES[spec.arch], dict(spec.knobs))
+    return cpu.schedule(*trace(spec), machine_of(spec.arch), dict(spec.knobs), prefix)
 
 
-def generate(spec: KernelSpec) -> tuple[Any, Plan]:
+def generate(spec: KernelSpec, prefix: str = "tvmops") -> tuple[Any, Plan]:
     """TVM's LLVM module for `spec`, and the plan that launches its functions.
 
     The schedules emit flat, vectorised TIR, so only intrinsics are left to lower. TVM's standard pipelines are
     avoided on purpose: they simplify floats as if they were real numbers, and narrow indices to 32 bits.
     """
-    functions, plan = schedule(spec)
+    functions, plan = schedule(spec, prefix)
     target = _target(spec.arch)
     # A context of our own keeps the settings and instruments of other TVM code in this process out.
     with tvm.transform.PassContext():
@@ -47,7 +47,16 @@ def generate(spec: KernelSpec) -> tuple[Any, Plan]:
         return tvm.target.codegen.build_module(tvm.tirx.transform.LowerIntrin()(module), target), plan
 
 
+def parts(spec: KernelSpec, prefix: str = "tvmops") -> tuple[str, bytes]:
+    """The C source of the plan, less `entry.PREAMBLE`, and the object file. Their symbols begin with `prefix`."""
+    module, plan = generate(spec, prefix)
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+        path = Path(folder) / "kernels.o"
+        module.write_to_file(str(path))
+        return entry.render(plan, prefix), path.read_bytes()
+
+
 def build(spec: KernelSpec) -> bytes:
     """The shared library for `spec`."""
-    module, plan = generate(spec)
-    return toolchain.link(entry.render(plan), module.write_to_file)
+    source, kernels = parts(spec)
+    return toolchain.link({"main.c": entry.PREAMBLE + source, "kernels.o": kernels}, host.family(spec.arch))

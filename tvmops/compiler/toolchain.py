@@ -4,45 +4,65 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tvmops.errors import SetupError
+from tvmops.runtime import host
 
 ADVICE = "install gcc or clang, or install tvmops with its extra, tvmops[toolchain], which brings one by pip"
+#: The oldest C library that a portable build runs on.
+GLIBC = "2.17"
 
 
-def compilers() -> list[list[str]]:
-    """The commands that may compile C here, in the order to try them."""
-    commands = [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]
+def compilers(family: str | None = None, portable: bool = False) -> list[list[str]]:
+    """The commands that may compile C for a family of CPUs, by default this one, in the order to try them.
+
+    The system's compiler ties a library to the system's release of glibc, so a `portable` build prefers pip's.
+    """
+    own = host.family(host.architectures()[0])
+    machine = (family or own).replace("-", "_")
+    native = [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]
+    commands = native if family in (None, own) else [[f"{machine}-linux-gnu-gcc"]]
     found = [command for command in commands if command and shutil.which(command[0])]
-    if importlib.util.find_spec("ziglang"):
-        found.append([sys.executable, "-m", "ziglang", "cc"])
-    return found
+    if not importlib.util.find_spec("ziglang"):
+        return found
+    # Without a target, zig would use every feature of this machine's CPU.
+    libc = platform.libc_ver()[0] == "glibc"
+    system = "macos" if platform.system() == "Darwin" else f"linux-gnu.{GLIBC}" if libc else "linux-musl"
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-{system}"]
+    return [zig, *found] if portable and "CC" not in os.environ else [*found, zig]
 
 
-def link(source: str, write_object: Callable[[str], None] | None = None) -> bytes:
-    """A shared library made of C `source` and of the object file that `write_object` saves at a given path."""
-    candidates = compilers()
-    if not candidates:
+def require(family: str | None = None, portable: bool = False) -> list[list[str]]:
+    """`compilers`, of which there must be one."""
+    if found := compilers(family, portable):
+        return found
+    if family in (None, host.family(host.architectures()[0])):
         raise SetupError(f"tvmops needs a C compiler to link its kernels and found none: {ADVICE}")
+    raise SetupError(f"linking for {family} needs a cross compiler: install tvmops with its extra, tvmops[toolchain]")
+
+
+def link(
+    files: Mapping[str, str | bytes], family: str | None = None, portable: bool = False, flags: Sequence[str] = ()
+) -> bytes:
+    """A shared library made of C sources, headers and object files, by their names."""
+    candidates, failures = require(family, portable), []
     with tempfile.TemporaryDirectory(prefix="tvmops-") as temporary:
         folder = Path(temporary)
-        (folder / "main.c").write_text(source)
-        inputs = ["main.c"]
-        if write_object:
-            write_object(str(folder / "kernels.o"))
-            inputs.append("kernels.o")
-        failures = []
+        for name, content in files.items():
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        inputs = [name for name in files if not name.endswith(".h")]
         for compiler in candidates:
-            command = [*compiler, "-O2", "-shared", "-fPIC", "-s", "-pthread", *inputs, "-lm", "-o", "library.so"]
+            command = [*compiler, "-O2", "-shared", "-fPIC", "-s", "-pthread", *flags, *inputs, "-lm", "-o", "library"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
             if done.returncode == 0:
-                return (folder / "library.so").read_bytes()
+                return (folder / "library").read_bytes()
             failures.append(f"{shlex.join(compiler)}: {done.stderr.strip()[-1000:]}")
     raise SetupError(f"no C compiler here could link a kernel: {ADVICE}\n" + "\n".join(failures))

@@ -6,6 +6,10 @@ import importlib
 
 from tvmops.computes.graph import Graph, Step
 from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime.tuned import Knob
+from tvmops.schedules import cpu, gpu
+from tvmops.schedules.cpu import machine as cpu_machine
+from tvmops.schedules.gpu import machine as gpu_machine
 
 
 def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
@@ -13,3 +17,11 @@ def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
     graph = Graph(spec)
     compute = getattr(importlib.import_module(f"tvmops.computes.{spec.entry.operator}"), spec.entry.step)
     return graph, compute(graph)
+
+
+def knobs(spec: KernelSpec) -> tuple[Knob, ...]:
+    """The knobs of the templates that the kernel is made of."""
+    _, steps = trace(spec)
+    if spec.target == "llvm":
+        return cpu.knobs(steps, cpu_machine.machine_of(spec.arch))
+    return gpu.knobs(steps, gpu_machine.machine_of(spec.target, spec.arch))

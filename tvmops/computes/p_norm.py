@@ -6,9 +6,11 @@ norm, in the type of the arithmetic: the norm itself, or else its negative times
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
-from tvmops.computes.field import Field, constant, is_nan, sqrt, where
+from tvmops.computes.field import Field, is_nan, sqrt, where
 from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, total
 from tvmops.computes.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, scaled, with_sign_of
 
@@ -22,18 +24,19 @@ def _is_ordinary(magnitude: Field) -> Field:
 def _peak(magnitude: Field, p: Field, over: Axes, needed: Field | None = None) -> Field:
     """The largest magnitude for ``p > 0``, else the smallest. Comparing bits as integers lets a NaN win."""
     form = FORMATS[magnitude.dtype]
-    flip = choose(p > 0, 0, -1, form.signed).view(form.unsigned)
+    # The sums are signed, where they cannot overflow. TVM tells LLVM that unsigned ones never wrap.
+    flip = choose(p > 0, 0, -1, form.signed)
     offset = flip & (form.infinity_bits + 1)
-    key = largest((magnitude.view(form.unsigned) ^ flip) + offset, over, needed)
-    return ((key - offset) ^ flip).view(magnitude.dtype)
+    key = largest(((magnitude.view(form.signed) ^ flip) + offset).view(form.unsigned), over, needed)
+    return ((key.view(form.signed) - offset) ^ flip).view(magnitude.dtype)
 
 
-def _results(graph: Graph, base: Field, factor: Field) -> dict[str, Field]:
-    """The outputs for the float64 norm ``base · factor²``, whose parts stay in range where it does not."""
+def _results(graph: Graph, base: Field, *factors: Field) -> dict[str, Field]:
+    """The outputs for the float64 norm, a product whose parts stay in range where it does not."""
     form = FORMATS[graph.precision]
-    norm = base * factor * factor
+    norm = functools.reduce(operator.mul, factors, base)
     scale = where(norm > form.largest, 2.0**-_SHIFT, choose(norm < form.smallest, 2.0**_SHIFT, 1, "float64"))
-    carried = where(scale.equals(1), norm, -(base * scale * factor * factor))
+    carried = where(scale.equals(1), norm, -functools.reduce(operator.mul, factors, base * scale))
     return {"norm": graph.result(norm), "carried": carried.astype(graph.precision), "exact": norm}
 
 
@@ -51,38 +54,43 @@ def _small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[
     powers = where(rescaled, total(raised(magnitude / peak), over, rescaled), plain)
     root = sqrt(powers) if graph.variant == "2" else where(_is_ordinary(powers), power(powers, 1 / p), powers)
     # Scaling by the peak comes last, so that the carried norm can shift it first.
-    return where(rescaled, peak.astype("float64"), root), where(rescaled, sqrt(root), 1)
+    return where(rescaled, peak.astype("float64"), root), where(rescaled, root, 1)
 
 
-def _any_power(magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
+def _any_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, ...]:
     """``peak · (Σ (|x| / peak)ᵖ)^(1/p)``, whose terms are at most 1."""
     peak = _peak(magnitude, p, over)
-    terms = where(_is_ordinary(magnitude), exp2_of_product(p, *log2_of_ratio(magnitude, peak)), 0)
-    return peak.astype("float64"), where(_is_ordinary(peak), power(total(terms, over), 0.5 / p), 1)
+    if graph.variant == "above-2":
+        # A ratio that underflows has a power that does too, so the plain quotient will do.
+        terms = power(magnitude / peak, p)
+    else:
+        terms = where(_is_ordinary(magnitude), exp2_of_product(p, *log2_of_ratio(magnitude, peak)), 0)
+    half_root = where(_is_ordinary(peak), power(total(terms, over), 0.5 / p), 1)
+    return peak.astype("float64"), half_root, half_root
 
 
 def forward(graph: Graph) -> list[Step]:
     """The norm over the middle axis: rounded, carried, and in float64 for a further reduction."""
     axes, p = graph.axes("outer length inner"), graph.number("p")
     magnitude, over = abs(graph.array("x", axes)), axes[1:2]
-    factor = constant(1, "float64")
+    factors: list[Field] = []
     if graph.variant == "0":
         base = total(where(magnitude > 0, 1, magnitude), over)
     elif graph.variant == "1":
         base = total(magnitude, over)
     elif graph.variant == "extreme":
         base = _peak(magnitude, p, over).astype("float64")
-    elif graph.variant == "general":
-        base, factor = _any_power(magnitude, p, over)
+    elif graph.variant in ("above-2", "general"):
+        base, *factors = _any_power(graph, magnitude, p, over)
     else:
-        base, factor = _small_power(graph, magnitude, p, over)
-    return [Reduce(axes, _results(graph, base, factor))]
+        base, *factors = _small_power(graph, magnitude, p, over)
+    return [Reduce(axes, _results(graph, base, *factors))]
 
 
 def settle(graph: Graph) -> list[Step]:
     """The rounded and the carried form of float64 norms, which end a chain of reductions."""
     axes = graph.axes("size")
-    results = _results(graph, graph.operand("exact", axes, "float64"), constant(1, "float64"))
+    results = _results(graph, graph.operand("exact", axes, "float64"))
     return [Map(axes, {name: results[name] for name in ("norm", "carried")})]
 
 
@@ -108,6 +116,9 @@ def gradient(graph: Graph) -> list[Step]:
         limit = where(magnitude < math.inf, choose(exponent > 0, 0, math.inf, real), 0)
         limit = where(is_nan(magnitude - norm), math.nan, limit)
         slope = where((magnitude < math.inf) & (norm < math.inf), slope, limit)
+    elif graph.variant == "above-2":
+        ratio = shifted / norm
+        slope = where(ratio > 0, power(ratio, graph.number("p") - 1), ratio)
     else:
         slope = shifted / norm
         slope = slope * slope if graph.variant == "3" else slope

@@ -33,5 +33,5 @@ def encode(value: Field, dtype: str) -> Field:
     if dtype == "float16":
         return single.astype("float16").view("uint16")
     # TVM's own cast lets the rounding carry out of a NaN's payload, which gives 0 or infinity.
-    bits = single.view("uint32")
-    return where(is_nan(single), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("uint16")
+    bits = where(is_nan(single), 0x7FC00000, single.view("uint32"))
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("uint16")

@@ -1,1 +1,1 @@
-"""References, test cases, workloads and peers: what `verify` and `bench` run."""
+"""References, test cases, benchmarks and peers: what `verify` and `bench` run."""

@@ -25,22 +25,52 @@ class Deviation(NamedTuple):
     relative: float
 
 
+def _floor(exact: Exact, dtype: str) -> float:
+    return _FLOAT64_FLOOR if dtype == "float64" else exact.floor
+
+
+def _allowed(exact: Exact, dtype: str, result_dtype: str) -> Values:
+    """The error that each result may have, for inputs of `dtype`."""
+    bound, floor = _FLOAT64_BOUND if dtype == "float64" else exact.bound, _floor(exact, dtype)
+    allowed = np.where(
+        np.isfinite(exact.magnitude) & (exact.magnitude > floor), bound * exact.slack * exact.magnitude, floor
+    )
+    if result_dtype in dtypes.HALVES:
+        limits = ml_dtypes.finfo(dtypes.NUMPY[result_dtype])
+        within = np.fmin(np.fmax(np.abs(exact.value), float(limits.tiny)), float(limits.max))
+        allowed = allowed + np.exp2(np.floor(np.log2(within))) * float(limits.eps)
+    return allowed
+
+
+class Band:
+    """The values that a result may take. A test costs two comparisons, which suits a search that makes many."""
+
+    def __init__(self, exact: Exact, dtype: str, result_dtype: str) -> None:
+        with np.errstate(all="ignore"):
+            allowed, rounded = _allowed(exact, dtype, result_dtype), real(stored(exact.value, result_dtype))
+            # A result that overflows its type must be that infinity.
+            value = np.where(np.isinf(rounded), rounded, exact.value)
+            self._low, self._high = value - allowed, value + allowed
+
+    def misses(self, got: Values) -> int:
+        """How many values lie outside."""
+        if got.shape != self._low.shape:
+            return max(got.size, 1)
+        got = got.astype(np.float32) if got.dtype.name in dtypes.HALVES else got
+        inside = (got >= self._low) & (got <= self._high)
+        return 0 if inside.all() else int(np.count_nonzero(~inside & ~(np.isnan(got) & np.isnan(self._low))))
+
+
 def deviation(got: Values, exact: Exact, dtype: str) -> Deviation:
     """How far `got` is from `exact`, for inputs of `dtype`. A NaN, an infinity or a shape must match."""
     if got.shape != np.shape(exact.value):
         return Deviation(math.inf, math.inf)
-    bound, floor = (_FLOAT64_BOUND, _FLOAT64_FLOOR) if dtype == "float64" else (exact.bound, exact.floor)
-    limits, value = ml_dtypes.finfo(got.dtype), real(got)
+    floor, limits, value = _floor(exact, dtype), ml_dtypes.finfo(got.dtype), real(got)
     with np.errstate(all="ignore"):
         same = (value == real(stored(exact.value, got.dtype.name))) | (np.isnan(value) & np.isnan(exact.value))
         error = np.where(same & ~np.isfinite(value), 0, np.abs(value - exact.value))
         magnitude = np.where(np.isfinite(exact.magnitude), exact.magnitude, 0)
-        allowed = np.where(magnitude > floor, bound * exact.slack * magnitude, floor)
-        if got.dtype.name in dtypes.HALVES:
-            binade = np.exp2(
-                np.floor(np.log2(np.fmin(np.fmax(np.abs(exact.value), float(limits.tiny)), float(limits.max))))
-            )
-            allowed = allowed + binade * float(limits.eps)
+        allowed = _allowed(exact, dtype, got.dtype.name)
         error = np.where(np.isnan(error), np.inf, error)
         relative = np.where(magnitude > max(floor, float(limits.tiny)), error / magnitude, 0)
         return Deviation(float(np.max(error / allowed, initial=0)), float(np.max(relative, initial=0)))
@@ -101,6 +131,6 @@ def verify(operator: str, dtype: str, seed: int = 0, target: str = "llvm") -> Re
     worst: dict[str, Deviation] = {}
     for name, found in findings:
         worst[name] = Deviation(*map(max, found, worst.get(name, found)))
-    forms = [(entry, form) for entry in entries for form in entry.forms(target) if form[0] == dtype]
-    unchecked = [".".join((entry.name, *form)) for entry, form in forms if (entry, device, *form) not in kernels.loaded]
+    forms = [form for entry in entries for form in entry.forms(target) if form.dtype == dtype]
+    unchecked = [form.name for form in forms if (form.entry, device, *form[1:]) not in kernels.loaded]
     return Report(operator, dtype, len(cases), len(forms), unchecked, worst)

@@ -12,7 +12,7 @@ from tvmops import ops
 from tvmops.errors import Error
 from tvmops.evaluation import rigs, suite
 from tvmops.evaluation.contenders import OURS, Contender, Problem, as_numpy
-from tvmops.evaluation.suite import Workload, stored
+from tvmops.evaluation.suite import Benchmark, stored
 
 #: Set for the measuring process before it starts. They give the peers their best; None unsets a variable.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
@@ -52,7 +52,7 @@ class Result(NamedTuple):
         return float(getattr(self.timings[self.peer(measure)], measure) / getattr(self.timings[OURS], measure))
 
 
-def _problem(operator: str, workload: Workload, quick: bool, rows: int = 1, target: str = "llvm") -> Problem:
+def _problem(operator: str, workload: Benchmark, quick: bool, rows: int = 1, target: str = "llvm") -> Problem:
     random, shape = np.random.default_rng(0), (rows * workload.shape[0], *workload.shape[1:])
     if quick:
         shape = (max(min(shape[0], _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
@@ -65,7 +65,7 @@ def _problem(operator: str, workload: Workload, quick: bool, rows: int = 1, targ
     return Problem(described, suite.load(operator), arguments, workload.options, upstream)
 
 
-def _check_agreement(workload: Workload, field: dict[str, Contender]) -> None:
+def _check_agreement(workload: Benchmark, field: dict[str, Contender]) -> None:
     """This guards against timing different work. The peers' own rounding sets the threshold; see `verify` for ours."""
     ours = [as_numpy(value) for value in field[OURS].step()]
     for name in [name for name in field if name != OURS]:
@@ -75,7 +75,7 @@ def _check_agreement(workload: Workload, field: dict[str, Contender]) -> None:
                 raise Error(f"{workload.name}: tvmops and {name} differ by {gap:.1e}, so they were not timed")
 
 
-def _settle() -> None:
+def settle() -> None:
     """Wait until the last contender's threads have stopped spinning."""
     for _ in range(100):
         before = time.process_time()
@@ -96,7 +96,7 @@ def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
 
 def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
     """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
-    workload, rig = suite.load(operator).workloads[number], rigs.rig(target, with_torch)
+    workload, rig = suite.load(operator).benchmarks[number], rigs.rig(target, with_torch)
     problem = _problem(operator, workload, quick, rig.rows, target)
     field = rig.contenders(problem)
     _check_agreement(workload, field)
@@ -104,7 +104,7 @@ def measure(operator: str, number: int, target: str, with_torch: bool, quick: bo
     turns: dict[str, list[list[float]]] = {name: [] for name in field}
     for _ in range(3 if quick else 7):
         for name, contender in field.items():
-            _settle()
+            settle()
             turns[name].append([rig.burst(call, 0.02 if quick else 0.1) for call in contender])
     timings = {}
     for name, contender in field.items():

@@ -61,6 +61,8 @@ def flops_per_second(threads: int) -> float:
         steps=" ".join(f"{chain} = {chain} * scale + step;" for chain in chains),
         sum=" + ".join(chains),
     )
-    library = cache.fetch("peak", source, lambda: toolchain.link(source), lambda path: ctypes.CDLL(str(path)))
+    library = cache.fetch(
+        "peak", source, lambda: toolchain.link({"peak.c": source}), lambda path: ctypes.CDLL(str(path))
+    )
     seconds = _best_time(lambda _: library.multiply(ctypes.byref(ctypes.c_float(0.5))), threads)
     return 2 * lanes * _CHAINS * _ROUNDS * threads / seconds

@@ -14,7 +14,7 @@ from tvmops import dtypes
 from tvmops.errors import SetupError
 from tvmops.evaluation import contenders, limits, memory
 from tvmops.evaluation.contenders import Contender, Problem
-from tvmops.evaluation.suite import Values, Workload
+from tvmops.evaluation.suite import CUDA_ROWS, Benchmark, Values
 from tvmops.runtime import host, places
 
 
@@ -58,7 +58,7 @@ class Rig:
     def flops_per_second(self) -> float | None:
         return limits.flops_per_second(self.threads)
 
-    def aims(self, workload: Workload, is_product: bool) -> tuple[float, float] | None:
+    def aims(self, workload: Benchmark, is_product: bool) -> tuple[float, float] | None:
         """The speed-up that is required and the one that is aimed at, where the peers are those that they refer to."""
         return (workload.first, workload.goal) if self.with_torch else None
 
@@ -79,7 +79,7 @@ class _DeviceRig(Rig):
 class _CudaRig(_DeviceRig):
     """Tensors on the GPU, timed by CUDA events."""
 
-    rows, device = 16, "cuda"
+    rows, device = CUDA_ROWS, "cuda"
 
     def __init__(self, with_torch: bool) -> None:
         super().__init__(with_torch)
@@ -116,7 +116,7 @@ class _CudaRig(_DeviceRig):
         source, copy = (self._torch.ones(limits.COPIED_BYTES // 2, device=self.device) for _ in range(2))
         return lambda: copy.copy_(source), source.nbytes
 
-    def aims(self, workload: Workload, is_product: bool) -> tuple[float, float]:
+    def aims(self, workload: Benchmark, is_product: bool) -> tuple[float, float]:
         return (1, 1.4) if not is_product else (0.35, 0.9) if workload.dtype in dtypes.HALVES else (0.6, 1)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times
+from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times, typical
 from tvmops.runtime.places import HOST
 from tvmops.runtime.spec import Entry
 
@@ -115,6 +115,19 @@ def rescaling(random: Random, dtype: str, entries: tuple[Entry, ...]) -> Iterato
             exact = real(values) * factor
             HOST.kernel(entry, dtype, dtype)(values.size, factor, values.ctypes.data)
             yield f"{entry.operator}_grad", values, Exact(exact, np.abs(exact))
+
+
+def sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:
+    """Mostly negative logits, and labels that are mostly background, as in a detector."""
+    dtype, shape = arguments[name].dtype, tuple(map(int, arguments[name].shape))
+    if name == "logits":
+        return 2 * random.standard_normal(shape, np.float32) - np.float32(2)
+    if name != "labels":
+        return typical(random, name, arguments)
+    if shape == arguments["logits"].shape:
+        return np.asarray(random.random(shape, np.float32) < 0.3)
+    background = min(arguments["logits"].shape[-1], np.iinfo(dtype).max)
+    return np.where(random.random(shape) < 0.05, random.integers(0, background + 1, shape), background)
 
 
 def masks(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:

@@ -15,6 +15,8 @@ from tvmops.runtime.spec import TARGETS, Entry
 
 Values: TypeAlias = NDArray[Any]
 Random: TypeAlias = np.random.Generator
+#: The factor on a benchmark's rows on CUDA, which takes its data past the L2 cache.
+CUDA_ROWS = 16
 
 
 def stored(values: ArrayLike, dtype: str) -> Values:
@@ -54,7 +56,7 @@ class Case(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class Benchmark:
     """A benchmark case."""
 
     name: str
@@ -70,6 +72,16 @@ class Workload:
     targets: tuple[str, ...] = TARGETS
 
 
+def typical(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:
+    """Values for the array `name` among a workload's arguments: of either sign, but positive for a weight."""
+    dtype, shape = arguments[name].dtype, tuple(map(int, arguments[name].shape))
+    if dtype not in dtypes.FLOATS:
+        return random.integers(1 if shape == () else 0, 2, shape)
+    if name in ("x", "y", "logits", "grad_output"):
+        return random.standard_normal(shape, np.float32)
+    return random.uniform(0.5, 1.5, shape)
+
+
 @dataclass(frozen=True)
 class Suite:
     """A module in ``tvmops.evaluation.suites`` has one of these as ``SUITE``, and its operator's name."""
@@ -79,7 +91,7 @@ class Suite:
     #: These take the arguments of the operator; the second has ``grad_output`` before them.
     reference: Callable[..., Exact]
     reference_gradients: Callable[..., tuple[Exact, ...]]
-    workloads: tuple[Workload, ...]
+    benchmarks: tuple[Benchmark, ...]
     #: The usual formula in PyTorch, which takes the ``torch`` module first.
     torch_formula: Callable[..., Any]
     #: The usual formula in NumPy. It gives the result, and a function from ``grad_output`` to the gradients.
@@ -90,6 +102,8 @@ class Suite:
     gradient_reads_inputs: bool = True
     #: The arithmetic of the forward pass for each gradient as well, where that and not memory sets the limit.
     flops: Callable[..., int] | None = None
+    #: Makes valid, realistic values for a workload's array, in any type. None leaves that argument out.
+    sample: Callable[[Random, str, Mapping[str, Any]], Values | None] = typical
     #: Runs the entries that only autograd reaches. It gives each one's name, result and reference.
     autograd_entries: Callable[[Random, str, tuple[Entry, ...]], Iterable[tuple[str, Values, Exact]]] = lambda *_: ()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tvmops.frameworks.call import Call, Inputs
 
 _adapters: dict[type, Callable[[Any], Array]] = {np.ndarray: ndarray.wrap}
 _TENSORS = "tvmops.frameworks.tensor"
+#: While a call is recorded: the type that autocast has given each argument, by its ``id``.
+conversions: ContextVar[dict[int, str] | None] = ContextVar("conversions", default=None)
 
 
 def _convert(value: Any) -> Array:
@@ -41,6 +44,8 @@ def is_array(value: Any) -> bool:
 
 
 def _adapter(kind: type) -> Callable[[Any], Array]:
+    if issubclass(kind, Array):
+        return lambda array: array
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         from tvmops.frameworks import tensor
 
@@ -75,6 +80,8 @@ def is_tensor(array: Array) -> bool:
 def autocast(array: Array, rule: str) -> Array:
     """`array`, converted if PyTorch's autocast is on and would convert it."""
     converted: Array = sys.modules[_TENSORS].autocast(array, rule) if is_tensor(array) else array
+    if converted is not array and (noted := conversions.get()) is not None:
+        noted[id(array.owner)] = converted.dtype
     return converted
 
 
@@ -98,11 +105,9 @@ def run(call: Call, inputs: Inputs, out: Any) -> Any:
     refuse_tracked(call.name, call.inputs[call.differentiable :], inputs[call.differentiable :])
     if out is not None:
         raise BadValueError(f"{call.name}: out was given while an input requires a gradient; expected no out")
-    if not is_tensor(inputs[0]):
+    if (record := getattr(inputs[0].framework, "record", None)) is None:
         raise BadTypeError(
             f"{call.name}: {call.inputs[0]} is not a tensor, so the result cannot carry the gradient "
             "that another input requires; expected a tensor"
         )
-    from tvmops.frameworks import autograd
-
-    return autograd.record(call, inputs)
+    return record(call, inputs)

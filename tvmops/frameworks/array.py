@@ -18,7 +18,7 @@ Slots: TypeAlias = tuple[Any, ...]
 
 
 class Framework(Protocol):
-    """A module that adapts one kind of array."""
+    """A module that adapts one kind of array. One with autograd also has ``record(call, inputs)``."""
 
     def view(self, array: Array) -> NDArray[Any]:
         """For a host array: its values, in its own memory where NumPy can describe that."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tvmops.errors import BadValueError
-from tvmops.frameworks import tensor, wrap
+from tvmops.frameworks import is_tensor, wrap
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
 from tvmops.frameworks.eager import eager
@@ -47,7 +47,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         if call.reads_inputs:
             others, held = list(inputs), [None] * len(inputs)
             for number, value in enumerate(inputs):
-                if isinstance(value, Array) and value.framework is tensor:
+                if isinstance(value, Array) and is_tensor(value):
                     others[number], held[number] = (value.shape, value.dtype, value.place.device), value.owner
             ctx.others = others
             ctx.save_for_backward(*held)
@@ -74,8 +74,3 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
                 g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
             ]
         return None, *gradients
-
-
-def record(call: Call, inputs: Inputs) -> Any:
-    """The result of `call`, with a node in the graph."""
-    return TvmopsFunction.apply((call, inputs), *[value.owner for value in inputs[: call.differentiable]])

@@ -11,25 +11,28 @@ from tvmops.errors import BadValueError
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array, Framework, Shape, Slots, constant, fold, row_major
 from tvmops.runtime.places import HOST, Address, Allocation, Place, Pointer, Stream
-from tvmops.runtime.spec import Entry, Kind, Operand, params
+from tvmops.runtime.spec import Entry, Kind, Operand, params, sizes
 
 _RANK = 6
-_AXES = " ".join(f"{prefix}axis{axis}" for prefix in ("", "source_", "destination_") for axis in range(_RANK))
+_AXES = " ".join(f"axis{axis}" for axis in range(_RANK))
+_STRIDES = " ".join(f"{array}_axis{axis}" for array in ("source", "destination") for axis in range(_RANK))
 #: The kernels that every operator may need on a device.
 ENTRIES = _COPY, _CONVERT = (
     Entry(
         "layout",
         "copy",
-        (*params(Kind.INTEGER, _AXES), *params(Kind.ARRAY, "source destination")),
+        (*sizes(_AXES), *params(Kind.INTEGER, _STRIDES), *params(Kind.ARRAY, "source destination")),
         ("uint8", "uint16", "uint32", "uint64"),
         types=("float32",),
         targets=("cuda", "opencl"),
+        is_shared=True,
     ),
     Entry(
         "layout",
         "convert",
-        (*params(Kind.INTEGER, "size"), *params(Kind.OPERAND, "values"), *params(Kind.ARRAY, "converted")),
+        (*sizes("size"), *params(Kind.OPERAND, "values"), *params(Kind.ARRAY, "converted")),
         targets=("cuda", "opencl"),
+        is_shared=True,
     ),
 )
 
@@ -125,11 +128,11 @@ class DeviceArray(Array):
         axes = [axis for axis in zip(self.shape, source.strides, self.strides, strict=True) if axis[0] > 1]
         looped, axes = axes[:-_RANK], [(1, 0, 0)] * (_RANK - len(axes)) + axes[-_RANK:]
         lengths, *strides = zip(*axes, strict=True)
-        sizes = [*lengths, *(stride // size for each in strides for stride in each)]
+        slots = [*lengths, *(stride // size for each in strides for stride in each)]
         copy = self.place.kernel(_COPY, "float32", "float32", f"uint{8 * size}")
         for indices in itertools.product(*(range(axis[0]) for axis in looped)):
             distances = (sum(index * axis[n] for index, axis in zip(indices, looped, strict=True)) for n in (1, 2))
-            copy(*sizes, *map(Pointer.moved, (source.start, self.start), distances))
+            copy(*slots, *map(Pointer.moved, (source.start, self.start), distances))
 
 
 def scratch(place: Place, shape: Shape, dtype: str) -> Array:

@@ -1,4 +1,4 @@
-"""Keep ``torch.compile`` from tracing into an operator."""
+"""What wraps a public function: it keeps ``torch.compile`` from tracing into it, and may record its calls."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
+
+from tvmops.frameworks.recording import recorded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,3 +29,8 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
         return untraced[0](*arguments, **options)
 
     return call
+
+
+def public(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark an operator or one of its companions."""
+    return eager(recorded(function))

@@ -12,7 +12,9 @@ from torch.autograd import forward_ad
 
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
+from tvmops.frameworks import autograd
 from tvmops.frameworks.array import Array, Framework, Shape
+from tvmops.frameworks.call import Call, Inputs
 from tvmops.frameworks.device import DeviceArray
 from tvmops.runtime import cuda, pool
 from tvmops.runtime.places import Allocation, Pointer
@@ -109,6 +111,11 @@ def result(array: Array) -> Any:
 def mark_written(array: Array) -> None:
     if not array.owner.is_inference():
         torch.autograd.graph.increment_version(array.owner)
+
+
+def record(call: Call, inputs: Inputs) -> Any:
+    """The result of `call`, with a node in the graph."""
+    return autograd.TvmopsFunction.apply((call, inputs), *[value.owner for value in inputs[: call.differentiable]])
 
 
 def autocast(array: Array, rule: str) -> Array:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.eager import public
 from tvmops.ops import checks
 from tvmops.ops.output import Output
-from tvmops.runtime.spec import Entry, Kind, params
+from tvmops.runtime.spec import Entry, Kind, params, sizes
 
-_SHARED = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "epsilon"))
+_SHARED = (*sizes("size"), *params(Kind.NUMBER, "epsilon"))
+_entry = functools.partial(Entry, "label_smooth", domain=lambda *_: {"epsilon": ((0, 1),)})
 ENTRIES = _FORWARD, _GRADIENT = (
-    Entry("label_smooth", "forward", (*_SHARED, *params(Kind.OPERAND, "x prior"), *params(Kind.ARRAY, "smoothed"))),
-    Entry("label_smooth", "gradient", (*_SHARED, *params(Kind.OPERAND, "grad_output"), *params(Kind.ARRAY, "dx"))),
+    _entry("forward", (*_SHARED, *params(Kind.OPERAND, "x prior"), *params(Kind.ARRAY, "smoothed"))),
+    _entry("gradient", (*_SHARED, *params(Kind.OPERAND, "grad_output"), *params(Kind.ARRAY, "dx"))),
 )
 
 
@@ -46,7 +48,7 @@ class _Smooth(Call):
         return self.launch(_GRADIENT, (self.take("grad_output", grad_output),), out)
 
 
-@eager
+@public
 def label_smooth(
     x: Any, prior_dist: Any = None, *, epsilon: float = 0.1, target: str | None = None, out: Any = None
 ) -> Any:
@@ -69,7 +71,7 @@ def label_smooth(
     return frameworks.run(call, (labels, prior), out)
 
 
-@eager
+@public
 def label_smooth_grad(grad_output: Any, *, epsilon: float = 0.1, target: str | None = None, out: Any = None) -> Any:
     """The gradient of `label_smooth` by x: ``(1-ε)·grad_output``.
 

@@ -10,13 +10,13 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.eager import public
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
-from tvmops.runtime.spec import Entry, Kind, params
+from tvmops.runtime.spec import Entry, Kind, params, sizes
 
-_SIZES = params(Kind.INTEGER, "rows depth columns left_transposed right_transposed")
+_SIZES = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
 ENTRIES = (_PRODUCT,) = (
     Entry("mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result"))),
 )
@@ -106,7 +106,7 @@ class _Mul(Call):
         return dx and dx.deliver(), dy and dy.deliver()
 
 
-@eager
+@public
 def mul(
     x: Any, y: Any, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1, target: str | None = None, out: Any = None
 ) -> Any:
@@ -141,7 +141,7 @@ def _upstream(call: _Mul, grad_output: Any) -> Array:
     return given if given.shape == call.shape else given.broadcast_to(call.shape)
 
 
-@eager
+@public
 def mul_grad(
     grad_output: Any,
     x: Any,

@@ -13,22 +13,40 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.eager import public
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
-from tvmops.runtime.spec import Entry, Kind, params
+from tvmops.runtime.spec import Domain, Entry, Kind, params, sizes
 
 _SPECIAL = {0.0: "0", 1.0: "1", 2.0: "2", 3.0: "3", math.inf: "extreme", -math.inf: "extreme"}
-_VARIANTS, _WIDE = (*dict.fromkeys(_SPECIAL.values()), "general"), ("general",)
-_P, _SIZE = params(Kind.NUMBER, "p"), params(Kind.INTEGER, "size")
+_VARIANTS, _WIDE = (*dict.fromkeys(_SPECIAL.values()), "above-2", "general"), ("general",)
+#: The root multiplies a sum's error by 1/p, and the gradient a norm's by p. Outside this range of |p|, float32
+#: arithmetic would not do.
+_NARROW_POWERS = (0.5, 256.0)
+#: Beyond these, float64 cannot tell the norm from that at the limit, or the exponents would overflow.
+_POWER_LIMITS = (1e-300, 1e14)
+
+
+def _domain(precision: str, variant: str) -> Domain:
+    if variant == "above-2":
+        return {"p": ((2, _NARROW_POWERS[1]),)}
+    if variant != "general":
+        return {"p": tuple((p, p) for p, special in _SPECIAL.items() if special == variant)}
+    low, high = _POWER_LIMITS if precision == "float64" else _NARROW_POWERS
+    return {"p": ((low, high), (-high, -low))}
+
+
+_P, _SIZE = params(Kind.NUMBER, "p"), sizes("size")
 ENTRIES = _FORWARD, _GRADIENT, _SETTLE = (
     Entry(
         "p_norm",
         "forward",
-        (*params(Kind.INTEGER, "outer length inner"), *_P, *params(Kind.ARRAY, "x norm carried exact")),
+        (*sizes("outer length inner"), *_P, *params(Kind.ARRAY, "x norm carried exact")),
         _VARIANTS,
         _WIDE,
+        domain=_domain,
+        intermediate_types=("float64",),
     ),
     Entry(
         "p_norm",
@@ -36,17 +54,12 @@ ENTRIES = _FORWARD, _GRADIENT, _SETTLE = (
         (*_SIZE, *_P, *params(Kind.OPERAND, "carried grad_output ties"), *params(Kind.ARRAY, "x dx")),
         _VARIANTS,
         _WIDE,
+        domain=_domain,
     ),
     Entry(
         "p_norm", "settle", (*_SIZE, *params(Kind.OPERAND, "exact"), *params(Kind.ARRAY, "norm carried")), _WIDE, _WIDE
     ),
 )
-
-#: The root multiplies a sum's error by 1/p, and the gradient a norm's by p. Outside this range of |p|, float32
-#: arithmetic would not do.
-_NARROW_POWERS = (0.5, 256.0)
-#: Beyond these, float64 cannot tell the norm from that at the limit, or the exponents would overflow.
-_POWER_LIMITS = (1e-300, 1e14)
 
 
 def _axes(function: str, axis: Any, shape: Shape) -> set[int]:
@@ -69,14 +82,14 @@ def _axes(function: str, axis: Any, shape: Shape) -> set[int]:
 
 def _views(shape: Shape, axes: set[int]) -> list[Shape]:
     """The ``(outer, length, inner)`` of one reduction for each run of adjacent axes, the longest run first."""
-    sizes = list(shape)
+    left = list(shape)
     views: list[Shape] = []
     present = (axis for axis, size in enumerate(shape) if size != 1)
     runs = [list(run) for reduced, run in itertools.groupby(present, axes.__contains__) if reduced]
     for run in sorted(runs, key=lambda run: -math.prod(shape[axis] for axis in run)):
         first, end = run[0], run[-1] + 1
-        views.append((math.prod(sizes[:first]), math.prod(sizes[first:end]), math.prod(sizes[end:])))
-        sizes[first:end] = [1] * (end - first)
+        views.append((math.prod(left[:first]), math.prod(left[first:end]), math.prod(left[end:])))
+        left[first:end] = [1] * (end - first)
     return views or [(1, 1, math.prod(shape))]
 
 
@@ -98,6 +111,8 @@ class _Norm(Call):
             self.p = math.copysign(min(max(abs(self.p), _POWER_LIMITS[0]), _POWER_LIMITS[1]), self.p)
             if not _NARROW_POWERS[0] <= abs(self.p) <= _NARROW_POWERS[1]:
                 self.precision = "float64"
+            elif self.p > 2:
+                self.variant = "above-2"
         axes = _axes(name, axis, array.shape)
         if self.p < 0 and any(array.shape[one] == 0 for one in axes):
             raise checks.bad_value(
@@ -161,8 +176,8 @@ class _Norm(Call):
         if not isinstance(upstream, Array) or upstream.size == 1:
             return ()
         padded = (1,) * (len(self.shape) - len(upstream.shape)) + upstream.shape
-        sizes = (own for own, size in zip(padded, self.shape, strict=True) if size != 1)
-        return tuple(1 if size == 1 else next(sizes) for size in self.kept)
+        lengths = (own for own, size in zip(padded, self.shape, strict=True) if size != 1)
+        return tuple(1 if size == 1 else next(lengths) for size in self.kept)
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         return (self.gradient(grad_output, saved()[0], None),)
@@ -180,7 +195,7 @@ class _Norm(Call):
                 self.carried = self.take("norm", given)
 
 
-@eager
+@public
 def p_norm(
     x: Any,
     p: float = 2.0,
@@ -203,7 +218,7 @@ def p_norm(
     return frameworks.run(call, (call.prepare("p_norm", x, p, axis, keepdims, ties, target),), out)
 
 
-@eager
+@public
 def p_norm_grad(
     grad_output: Any,
     x: Any,

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.eager import public
 from tvmops.ops import checks
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
 from tvmops.runtime.spec import Kind, params
@@ -54,7 +54,7 @@ class _CrossEntropy(SigmoidLoss):
         return checks.slots(own, self.shape)
 
 
-@eager
+@public
 def sigmoid_cross_entropy_with_logits(
     logits: Any,
     labels: Any,
@@ -97,7 +97,7 @@ def sigmoid_cross_entropy_with_logits(
     return frameworks.run(call, inputs, out)
 
 
-@eager
+@public
 def sigmoid_cross_entropy_with_logits_grad(
     grad_output: Any,
     logits: Any,
@@ -137,7 +137,7 @@ def sigmoid_cross_entropy_with_logits_grad(
     return call.gradient(grad_output, inputs, out)
 
 
-@eager
+@public
 def sigmoid_cross_entropy_with_logits_and_grad(
     logits: Any,
     labels: Any,

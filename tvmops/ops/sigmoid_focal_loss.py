@@ -7,10 +7,22 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.eager import public
 from tvmops.ops import checks
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
-from tvmops.runtime.spec import Kind, params
+from tvmops.runtime.spec import Domain, Kind, params
+
+#: A power multiplies the error of its base by gamma. Above this, float32 arithmetic would miss the bound.
+_LARGEST_NARROW_GAMMA = 8
+#: Above this, its product with log₂ e would overflow, and no result changes any more.
+_LARGEST_GAMMA = 1e300
+
+
+def _domain(precision: str, variant: str) -> Domain:
+    largest = _LARGEST_GAMMA if precision == "float64" else _LARGEST_NARROW_GAMMA
+    gamma = (2, 2) if variant.endswith("square") else (0, largest)
+    return {"gamma": (gamma,), "alpha_positive": ((0, 1),), "alpha_negative": ((0, 1),)}
+
 
 ENTRIES = entries(
     "sigmoid_focal_loss",
@@ -19,12 +31,10 @@ ENTRIES = entries(
         *params(Kind.ARRAY, "weight"),
         *params(Kind.INTEGER, "weight_size"),
     ),
-    variants=("class", "dense", "class-square", "dense-square"),
-    wide=("class", "dense", "dense-square"),
+    variants=("class-square", "dense-square", "class", "dense"),
+    wide=("dense-square", "class", "dense"),
+    own_domain=_domain,
 )
-
-#: A power multiplies the error of its base by gamma. Above this, float32 arithmetic would miss the bound.
-_LARGEST_NARROW_GAMMA = 8
 
 
 class _Focal(SigmoidLoss):
@@ -55,10 +65,10 @@ class _Focal(SigmoidLoss):
 
     def own_slots(self, own: Any) -> Slots:
         table = (0, 0) if own is None else (own.contiguous(self.precision), own.size)
-        return (min(self.gamma, 1e300), *self.alphas, *table)
+        return (min(self.gamma, _LARGEST_GAMMA), *self.alphas, *table)
 
 
-@eager
+@public
 def sigmoid_focal_loss(
     logits: Any,
     labels: Any,
@@ -109,7 +119,7 @@ def sigmoid_focal_loss(
     return frameworks.run(call, inputs, out)
 
 
-@eager
+@public
 def sigmoid_focal_loss_grad(
     grad_output: Any,
     logits: Any,
@@ -152,7 +162,7 @@ def sigmoid_focal_loss_grad(
     return call.gradient(grad_output, inputs, out)
 
 
-@eager
+@public
 def sigmoid_focal_loss_and_grad(
     logits: Any,
     labels: Any,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -17,10 +17,11 @@ from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
-from tvmops.runtime.spec import Entry, Kind, Param, params
+from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 _SHARED = (
-    *params(Kind.INTEGER, "rows classes ignore_index ignores counted"),
+    *sizes("rows classes"),
+    *params(Kind.INTEGER, "dense ignore_index ignores counted"),
     *params(Kind.ARRAY, "logits"),
     *params(Kind.OPERAND, "labels sample_weight normalizer"),
 )
@@ -29,6 +30,7 @@ _DLOGITS = params(Kind.ARRAY, "dlogits")
 _ONE = constant(1.0)
 #: From here on, float32 cannot tell neighbouring integers apart.
 _EXACT_INTEGERS = 2**24
+_MOST_CLASSES = 2**31 - 65
 #: The types whose gradient may be rounded before the upstream gradient scales it.
 _EARLY_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
 #: A factor outside this range could bring a gradient that has underflowed or overflowed back into view.
@@ -44,15 +46,30 @@ class Entries(NamedTuple):
     rescale: Entry
 
 
-def entries(operator: str, own: tuple[Param, ...], variants: tuple[str, ...], wide: tuple[str, ...]) -> Entries:
+def entries(
+    operator: str,
+    own: tuple[Param, ...],
+    variants: tuple[str, ...],
+    wide: tuple[str, ...],
+    own_domain: Callable[[str, str], Domain] = lambda *_: {},
+) -> Entries:
     """The entries of a loss that has the parameters `own` besides the shared ones."""
+
+    def domain(precision: str, variant: str) -> Domain:
+        if variant.startswith("class"):
+            return {"dense": ((0, 0),), "classes": ((0, _MOST_CLASSES),), **own_domain(precision, variant)}
+        exact = {} if precision == "float64" else {"ignore_index": ((1 - _EXACT_INTEGERS, _EXACT_INTEGERS - 1),)}
+        return {"dense": ((1, 1),), "classes": ((1, 1),), **exact, **own_domain(precision, variant)}
+
     ends = {
         "forward": _LOSS,
         "gradient": (*params(Kind.OPERAND, "grad_output"), *_DLOGITS),
         "both": (*params(Kind.OPERAND, "grad_scale"), *_LOSS, *_DLOGITS),
     }
-    passes = [Entry(operator, step, (*_SHARED, *own, *end), variants, wide) for step, end in ends.items()]
-    scaling = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "factor"), *_DLOGITS)
+    passes = [
+        Entry(operator, step, (*_SHARED, *own, *end), variants, wide, domain=domain) for step, end in ends.items()
+    ]
+    scaling = (*sizes("size"), *params(Kind.NUMBER, "factor"), *_DLOGITS)
     return Entries._make([*passes, Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES), targets=("llvm",))])
 
 
@@ -76,8 +93,8 @@ def _is_dense(function: str, logits: Array, labels: Array, label_kind: Any) -> b
         )
     if labels.dtype not in dtypes.INTEGERS and labels.size:
         raise checks.bad_type(function, "labels", f"holds {labels.dtype}", "integers, since its shape makes it classes")
-    if shape[-1] >= 2**31 - 64:
-        raise checks.bad_value(function, "logits", f"has {shape[-1]} classes", "fewer than 2,147,483,584")
+    if shape[-1] > _MOST_CLASSES:
+        raise checks.bad_value(function, "logits", f"has {shape[-1]} classes", f"at most {_MOST_CLASSES:,}")
     return False
 
 
@@ -143,6 +160,7 @@ class SigmoidLoss(Call):
         status = self.place.kernel(entry, self.dtype, self.precision, self.variant)(
             rows,
             1 if self.dense else self.shape[-1],
+            self.dense,
             self.ignore_index or 0,
             self.ignore_index is not None,
             counted,

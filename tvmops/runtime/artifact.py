@@ -1,48 +1,67 @@
-"""What the cache holds for one GPU kernel."""
+"""What the cache or a bundle holds for one GPU kernel."""
 
 from __future__ import annotations
 
-import base64
 import dataclasses
+import io
 import json
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvmops.runtime import cache
+from tvmops.runtime import jit
 from tvmops.runtime.plan import Launch, Plan
 from tvmops.runtime.spec import KernelSpec
+
+SUFFIX = ".zip"
 
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
+def _fields(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: _frozen(value) for name, value in given.items()}
+
+
 class Artifact(NamedTuple):
-    """A plan and the code of its kernels."""
+    """A plan and the code of its kernels. It is stored as a ZIP file with a member for each field."""
 
     plan: Plan
     source: str
-    #: For CUDA: the cubin, and what the assembler said of it.
+    #: For CUDA: what the driver loads, what the assembler said of it, and the PTX that it came from.
     binary: bytes = b""
     report: str = ""
+    ptx: str = ""
+
+    def shipped(self, as_ptx: bool = False) -> Artifact:
+        """With no more than a device needs: the cubin, the PTX in its place, or OpenCL's source."""
+        binary = self.ptx.encode() + b"\0" if as_ptx else self.binary
+        return Artifact(self.plan, "" if binary else self.source, binary)
 
     def to_bytes(self) -> bytes:
-        fields = [dataclasses.astuple(self.plan), self.source, base64.b64encode(self.binary).decode(), self.report]
-        return json.dumps(fields).encode()
+        stored = io.BytesIO()
+        with zipfile.ZipFile(stored, "w") as archive:
+            for name, content in (self._asdict() | {"plan": json.dumps(dataclasses.asdict(self.plan))}).items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+        return stored.getvalue()
 
     @staticmethod
-    def read(path: Path) -> Artifact:
-        (slots, derived, workspace, launches), source, binary, report = _frozen(json.loads(path.read_bytes()))
-        plan = Plan(slots, derived, workspace, tuple(Launch(*launch) for launch in launches))
-        return Artifact(plan, source, base64.b64decode(binary), report)
+    def from_bytes(stored: bytes) -> Artifact:
+        with zipfile.ZipFile(io.BytesIO(stored)) as archive:
+            fields, source, binary, report, ptx = map(archive.read, ("plan", "source", "binary", "report", "ptx"))
+        plan = _fields(json.loads(fields))
+        launches = tuple(Launch(**_fields(launch)) for launch in plan.pop("launches"))
+        return Artifact(Plan(**plan, launches=launches), source.decode(), binary, report.decode(), ptx.decode())
+
+
+def build(spec: KernelSpec) -> bytes:
+    """Compile `spec`."""
+    from tvmops.compiler import gpu
+
+    return gpu.build(spec).to_bytes()
 
 
 def fetch(spec: KernelSpec) -> Artifact:
     """The artifact for `spec`: from the cache, or else newly built."""
-
-    def build() -> bytes:
-        from tvmops.compiler import gpu
-
-        return gpu.build(spec).to_bytes()
-
-    return cache.fetch(spec.name, spec, build, Artifact.read, ".json")
+    return Artifact.from_bytes(jit.fetch(spec.name, spec, lambda: build(spec), Path.read_bytes, SUFFIX))

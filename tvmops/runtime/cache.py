@@ -102,10 +102,18 @@ def _turn(folder: Path) -> Iterator[None]:
         yield
 
 
+def _folder(name: str, identity: object) -> Path:
+    return directory() / "kernels" / f"{name}-{_digest(repr((identity, _fingerprint())).encode())}"
+
+
+def find(name: str, identity: object, load: Callable[[Path], T], suffix: str = ".so") -> T | None:
+    """What `fetch` would give without building, or None. This writes nothing."""
+    return _load_stored(_folder(name, identity), load, suffix)
+
+
 def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = ".so") -> T:
     """Load the library that the `repr` of `identity` stands for, building and storing it first if need be."""
-    root = directory()
-    folder = root / "kernels" / f"{name}-{_digest(repr((identity, _fingerprint())).encode())}"
+    root, folder = directory(), _folder(name, identity)
     if (loaded := _load_stored(folder, load, suffix)) is not None:
         return loaded
     with _turn(folder):

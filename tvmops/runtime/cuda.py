@@ -12,10 +12,10 @@ from typing import Any
 
 from tvmops.errors import SetupError
 from tvmops.runtime import artifact, cuda_driver
+from tvmops.runtime.bundles import Code
 from tvmops.runtime.interpreter import Interpreter
-from tvmops.runtime.kernels import Kernel
 from tvmops.runtime.places import Allocation, Pointer, Stream
-from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 #: The handle of the stream that work goes to when nobody has chosen one.
 LEGACY_STREAM = 1
@@ -37,6 +37,9 @@ class Gpu:
         if 10 * major + minor < _OLDEST:
             raise SetupError(f"{self.model} has compute capability {major}.{minor}; the cuda target needs 7.5 or later")
         self.arch = f"sm_{major}{minor}"
+        # A cubin runs on later cards of its major number, and the driver compiles PTX for any later card.
+        self.archs = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
+        self.archs += [f"compute_{older}" for older in range(10 * major + minor, _OLDEST - 1, -1)]
         self._context = self.driver.get("cuDevicePrimaryCtxRetain", c_void_p, handle)
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -51,12 +54,18 @@ class Gpu:
             self.driver.get("cuCtxPopCurrent", c_void_p)
 
     def load(self, spec: KernelSpec) -> Kernel:
-        plan, _, cubin, _ = artifact.fetch(spec)
+        return self._kernel(spec.entry, artifact.fetch(spec))
+
+    def adopt(self, entry: Entry, code: Code) -> Kernel:
+        return self._kernel(entry, artifact.Artifact.from_bytes(code.artifact()))
+
+    def _kernel(self, entry: Entry, built: artifact.Artifact) -> Kernel:
+        plan = built.plan
         module, functions = c_void_p(), {launch.kernel: c_void_p() for launch in plan.launches}
-        self.call("cuModuleLoadData", ctypes.byref(module), cubin)
+        self.call("cuModuleLoadData", ctypes.byref(module), built.binary)
         for name, function in functions.items():
             self.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
-        return Interpreter(spec.entry, plan, functions, lambda _: self._most_blocks)
+        return Interpreter(entry, plan, functions, lambda _: self._most_blocks)
 
 
 gpu = functools.cache(Gpu)

@@ -37,8 +37,17 @@ def _cpuinfo() -> dict[str, str]:
 
 
 def cpu_name() -> str:
-    """The CPU's name, for people."""
-    return _cpuinfo().get("model name") or platform.processor() or platform.machine()
+    """The CPU's name, with the numbers of its design: a virtual machine may give several designs one name."""
+    info = _cpuinfo()
+    name = info.get("model name") or platform.processor() or platform.machine()
+    keys = {"cpu family": "family", "model": "model", "CPU implementer": "implementer", "CPU part": "part"}
+    design = ", ".join(f"{word} {info[key]}" for key, word in keys.items() if key in info)
+    return f"{name} ({design})" if design else name
+
+
+def family(arch: str) -> str:
+    """The least of the architectures that can share a library with `arch`."""
+    return "x86-64" if arch.startswith("x86-64") else arch
 
 
 def x86_levels(flags: str) -> list[str]:

@@ -1,17 +1,18 @@
-"""The kernels that this process has loaded."""
+"""Find the kernel for a call: in memory, else in a bundle, else in the cache, else by compiling it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
-from tvmops.runtime.spec import Entry, KernelSpec
-
-#: Takes the slots of an entry's parameters, after a `Stream` on a device that has them.
-#: Returns 0, or 1 where the input broke a requirement of the compute.
-Kernel = Callable[..., int]
+from tvmops.errors import SetupError
+from tvmops.runtime import buckets, bundles, jit, tuned
+from tvmops.runtime.spec import Entry, Form, Kernel, KernelSpec, Knobs
 
 
 class Device(Protocol):
@@ -30,11 +31,30 @@ class Device(Protocol):
     def arch(self) -> str:
         """The architecture to build for."""
 
+    @property
+    def archs(self) -> Sequence[str]:
+        """Every architecture whose code it runs, the best first."""
+
+    def __hash__(self) -> int: ...
+
     def load(self, spec: KernelSpec) -> Kernel:
         """The kernel for `spec`, from the cache or newly compiled."""
 
+    def adopt(self, entry: Entry, code: bundles.Code) -> Kernel:
+        """A kernel that was built elsewhere. This writes nothing to disk."""
+
+
+class OverLimitError(SetupError):
+    """A kernel needs more than the device gives it. Code for one of `archs` may do."""
+
+    def __init__(self, message: str, archs: Sequence[str]) -> None:
+        super().__init__(message)
+        self.archs = archs
+
 
 loaded: dict[tuple[Entry, Device, str, str, str], Kernel] = {}
+#: Supplies kernels in place of `usual`, to watch a call or to run it on other code.
+interceptor: ContextVar[Callable[[Form, Device], Kernel] | None] = ContextVar("interceptor", default=None)
 _loading = threading.RLock()
 
 
@@ -46,16 +66,92 @@ def _replace_lock() -> None:
 os.register_at_fork(after_in_child=_replace_lock)
 
 
-def specify(entry: Entry, device: Device, dtype: str, precision: str, variant: str) -> KernelSpec:
-    """The spec of the kernel that serves a call."""
-    return KernelSpec(entry, dtype, precision, variant, device.target, device.arch)
+@contextlib.contextmanager
+def intercepted(supply: Callable[[Form, Device], Kernel]) -> Iterator[None]:
+    """Set the `interceptor` for this thread."""
+    token = interceptor.set(supply)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)
+
+
+def specify(form: Form, device: Device, arch: str, knobs: Knobs) -> KernelSpec:
+    """The spec of a kernel that serves a call."""
+    return KernelSpec(*form, device.target, arch, knobs)
+
+
+@contextlib.contextmanager
+def _explaining(form: Form, device: Device, arch: str) -> Iterator[None]:
+    try:
+        yield
+    except jit.NotBuiltError as error:
+        operator = "" if form.entry.is_shared else f" {form.entry.operator}"
+        command = f"tvmops compile{operator} --target {device.target} --arch {arch} --dtype {form.dtype} -o BUNDLE"
+        raise SetupError(
+            f"the kernel {form.name} for {arch} is missing: {bundles.summary(form, device.target)}, and {error}. "
+            f"Build it with `{command}`, and add that folder to TVMOPS_BUNDLE"
+        ) from None
+
+
+def _load(form: Form, device: Device, arch: str, load: Callable[[], Kernel]) -> Kernel:
+    with _loading, _explaining(form, device, arch):
+        try:
+            return load()
+        except OverLimitError as error:
+            return _find(form, device, error.archs)
+
+
+def _compiled(form: Form, device: Device, arch: str, knobs: Knobs) -> Kernel:
+    return device.load(specify(form, device, arch, knobs))
+
+
+def _find(form: Form, device: Device, archs: Sequence[str]) -> Kernel:
+    choices: list[tuple[buckets.Bucket, Callable[[], Kernel]]]
+    if bundled := bundles.find(form, device.target, archs):
+        choices = [(bucket, functools.partial(device.adopt, form.entry, code)) for bucket, code in bundled]
+    else:
+        with _explaining(form, device, archs[0]):
+            known = tuned.choices(form, device.target, archs[0], device.model)
+        choices = [(bucket, functools.partial(_compiled, form, device, archs[0], knobs)) for bucket, knobs in known]
+    guarded = [(bucket, functools.partial(_load, form, device, archs[0], load)) for bucket, load in choices]
+    return buckets.dispatch(form.entry, guarded, has_stream=device.target != "llvm")
+
+
+def usual(form: Form, device: Device) -> Kernel:
+    """The kernel of `form` that calls on `device` use."""
+    key = (form.entry, device, form.dtype, form.precision, form.variant)
+    with _loading:
+        if (found := loaded.get(key)) is None:
+            found = loaded[key] = _find(form, device, device.archs)
+    return found
 
 
 def kernel(entry: Entry, device: Device, dtype: str, precision: str, variant: str = "general") -> Kernel:
-    """One of an entry's kernels: from memory, else from disk, else newly compiled."""
-    key = (entry, device, dtype, precision, variant)
-    if (found := loaded.get(key)) is None:
-        with _loading:
-            if (found := loaded.get(key)) is None:
-                found = loaded[key] = device.load(specify(*key))
-    return found
+    """One of an entry's kernels."""
+    if supply := interceptor.get():
+        return supply(Form(entry, dtype, precision, variant), device)
+    return loaded.get((entry, device, dtype, precision, variant)) or usual(
+        Form(entry, dtype, precision, variant), device
+    )
+
+
+def forget() -> None:
+    """Make later calls look for their kernels again."""
+    with _loading:
+        loaded.clear()
+        tuned.forget()
+
+
+def load_bundle(path: str | os.PathLike[str]) -> None:
+    """Take kernels from the bundle that ``tvmops compile`` built at `path`, ahead of those of earlier bundles.
+
+    Every file is checked against the manifest. A bundle is native code: load only one that you trust.
+
+    >>> load_bundle("no/such/folder")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    tvmops.errors.BadValueError: ...folder is not a bundle: it has no manifest.json
+    """
+    with _loading:
+        bundles.add(path)
+        forget()

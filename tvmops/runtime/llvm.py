@@ -14,8 +14,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tvmops.runtime import cache, host
-from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime import host, jit
+from tvmops.runtime.bundles import Code
+from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
 
@@ -27,14 +28,14 @@ def _open(path: Path) -> ctypes.CDLL:
 def _build_launcher() -> bytes:
     from tvmops.compiler import toolchain
 
-    return toolchain.link(LAUNCHER_SOURCE.read_text())
+    return toolchain.link({"launcher.c": LAUNCHER_SOURCE.read_text()})
 
 
 class Launcher:
     """The library that spreads a kernel's tasks over threads."""
 
-    def __init__(self) -> None:
-        self._library = cache.fetch("launcher", None, _build_launcher, _open)
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
         self.address = ctypes.cast(self._library.tvmops_launch, ctypes.c_void_p).value
         self.seen_torch = False
         self.shares_openmp = False
@@ -50,20 +51,17 @@ class Launcher:
             self.shares_openmp = True
 
 
-launcher = functools.cache(Launcher)
+_launcher_in = functools.cache(Launcher)
 
 
-def _load(spec: KernelSpec) -> Callable[..., int]:
-    """The kernel for `spec`, as a function from the entry's slots to a status."""
+@functools.cache
+def launcher() -> Launcher:
+    """The launcher of the kernels in the cache. A bundle has its own."""
+    return Launcher(jit.fetch("launcher", None, _build_launcher, _open))
 
-    def build() -> bytes:
-        from tvmops.compiler import llvm
 
-        return llvm.build(spec)
-
-    threads = launcher()
-    run = cache.fetch(spec.name, spec, build, _open).tvmops_run
-    pack = struct.Struct("=QqQ" + "".join(spec.entry.slots().values())).pack
+def _kernel(entry: Entry, run: Callable[[bytes], int], threads: Launcher) -> Kernel:
+    pack = struct.Struct("=QqQ" + "".join(entry.slots().values())).pack
     address, thread_count, modules = threads.address, host.thread_count, sys.modules
 
     def call(*slots: float) -> int:
@@ -71,7 +69,7 @@ def _load(spec: KernelSpec) -> Callable[..., int]:
             threads.join_torch()
         status: int = run(pack(address, thread_count(), 0, *slots))
         if status < 0:
-            raise MemoryError(f"{spec.entry.name} could not allocate its scratch memory")
+            raise MemoryError(f"{entry.name} could not allocate its scratch memory")
         return status
 
     return call
@@ -81,7 +79,6 @@ class Cpu:
     """This machine's CPU, as a `Device`."""
 
     target, name, has_float64 = "llvm", "the host", True
-    load = staticmethod(_load)
 
     @property
     def model(self) -> str:
@@ -90,6 +87,23 @@ class Cpu:
     @property
     def arch(self) -> str:
         return host.architectures()[-1]
+
+    @property
+    def archs(self) -> list[str]:
+        return host.architectures()[::-1]
+
+    def load(self, spec: KernelSpec) -> Kernel:
+        def build() -> bytes:
+            from tvmops.compiler import llvm
+
+            return llvm.build(spec)
+
+        threads = launcher()
+        return _kernel(spec.entry, jit.fetch(spec.name, spec, build, _open).tvmops_run, threads)
+
+    def adopt(self, entry: Entry, code: Code) -> Kernel:
+        run, library = code.function()
+        return _kernel(entry, run, _launcher_in(library))
 
 
 CPU = Cpu()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import os
 import struct
@@ -15,10 +14,12 @@ from typing import Any
 
 from tvmops.errors import BadValueError, SetupError
 from tvmops.runtime import artifact, cache
+from tvmops.runtime.bundles import Code
 from tvmops.runtime.interpreter import Interpreter
-from tvmops.runtime.kernels import Kernel
+from tvmops.runtime.kernels import OverLimitError
 from tvmops.runtime.places import Allocation, Pointer, Stream
-from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime.plan import Plan
+from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 try:
     import pyopencl as cl
@@ -33,13 +34,14 @@ _PROCESS = os.getpid()
 _launching = threading.Lock()
 
 
-def architecture(group_limit: int, has_float64: bool) -> str:
-    """The name of the code for a device with these limits."""
+def architectures(group_limit: int, has_float64: bool) -> list[str]:
+    """The names of the code that a device with these limits runs, the best first."""
     if group_limit < _GROUP_SIZES[-1]:
         raise SetupError(
             f"the OpenCL device runs work-groups of {group_limit}; expected one that runs {_GROUP_SIZES[-1]}"
         )
-    return f"group{next(size for size in _GROUP_SIZES if size <= group_limit)}{'' if has_float64 else '-nofp64'}"
+    endings = ("", "-nofp64") if has_float64 else ("-nofp64",)
+    return [f"group{size}{ending}" for ending in endings for size in _GROUP_SIZES if size <= group_limit]
 
 
 class ClDevice:
@@ -52,7 +54,8 @@ class ClDevice:
         self.model = device.name.strip()
         self.name = f"{self.model} (OpenCL context {context.int_ptr:#x})"
         self.has_float64 = "cl_khr_fp64" in device.extensions.split()
-        self.arch = architecture(min(device.max_work_group_size, device.max_work_item_sizes[0]), self.has_float64)
+        self.archs = architectures(min(device.max_work_group_size, device.max_work_item_sizes[0]), self.has_float64)
+        self.arch = self.archs[0]
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
 
@@ -80,8 +83,14 @@ class ClDevice:
             return self._built(source)
 
     def load(self, spec: KernelSpec) -> Kernel:
-        plan, source, _, _ = artifact.fetch(spec)
-        program = self._program(spec, source)
+        built = artifact.fetch(spec)
+        return self._kernel(spec.entry, built.plan, self._program(spec, built.source))
+
+    def adopt(self, entry: Entry, code: Code) -> Kernel:
+        built = artifact.Artifact.from_bytes(code.artifact())
+        return self._kernel(entry, built.plan, self._built(built.source))
+
+    def _kernel(self, entry: Entry, plan: Plan, program: Any) -> Kernel:
         functions = {launch.kernel: cl.Kernel(program, launch.kernel) for launch in plan.launches}
         for launch in plan.launches:
             # A kernel that needs many registers may allow fewer work-items than its device does.
@@ -89,8 +98,9 @@ class ClDevice:
                 cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
             )
             if limit < launch.threads:
-                return self.load(dataclasses.replace(spec, arch=architecture(limit, self.has_float64), knobs=()))
-        return Interpreter(spec.entry, plan, functions, lambda threads: MOST_ITEMS // threads)
+                message = f"{self.model} runs {entry.name} in work-groups of {limit}, not of {launch.threads}"
+                raise OverLimitError(message, architectures(limit, self.has_float64))
+        return Interpreter(entry, plan, functions, lambda threads: MOST_ITEMS // threads)
 
 
 _device = functools.cache(ClDevice)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tvmops.runtime import kernels, llvm
-from tvmops.runtime.kernels import Device, Kernel
-from tvmops.runtime.spec import Entry
+from tvmops.runtime.kernels import Device
+from tvmops.runtime.spec import Entry, Kernel
 
 
 class Pointer(NamedTuple):

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tvmops import dtypes
 
 TARGETS = ("llvm", "cuda", "opencl")
+
+#: Takes the slots of an entry's parameters, after a `Stream` on a device that has them.
+#: Returns 0, or 1 where the input broke a requirement of the compute.
+Kernel = Callable[..., int]
+#: Values for a schedule's knobs, by name. Those left out take the template's defaults.
+Knobs = tuple[tuple[str, int], ...]
+#: For some scalar parameters: the closed intervals of the values that a kernel is right for.
+Domain = Mapping[str, tuple[tuple[float, float], ...]]
 
 
 class Kind(enum.Enum):
@@ -44,6 +53,13 @@ class Param(NamedTuple):
 
     name: str
     kind: Kind
+    #: Whether it is the extent of an axis.
+    is_size: bool = False
+
+
+def sizes(names: str) -> tuple[Param, ...]:
+    """The extents that an entry's parameters begin with."""
+    return tuple(Param(name, Kind.INTEGER, True) for name in names.split())
 
 
 def params(kind: Kind, names: str) -> tuple[Param, ...]:
@@ -55,8 +71,10 @@ def params(kind: Kind, names: str) -> tuple[Param, ...]:
 class Entry:
     """One pass of an operator. Its compute is the function `step` in ``tvmops.computes.<operator>``.
 
-    Every kernel of an entry takes the same parameters, at any shape. `variants` lists the specialisations, and
-    `wide_variants` those that also exist with float64 arithmetic on narrower types.
+    Every kernel of an entry takes the same parameters, at any shape. `variants` lists the specialisations, the most
+    special first, and `wide_variants` those that also exist with float64 arithmetic on narrower types.
+
+    Bundles and C programs depend on the parameters. To change those of a released entry, add an entry of another name.
     """
 
     operator: str
@@ -66,26 +84,69 @@ class Entry:
     wide_variants: tuple[str, ...] = ()
     types: tuple[str, ...] = dtypes.FLOATS
     targets: tuple[str, ...] = TARGETS
+    #: Gives the domain of a precision and a variant, by which the C library picks a kernel.
+    domain: Callable[[str, str], Domain] = field(default=lambda _precision, _variant: {}, repr=False)
+    #: Types whose kernels a call on any other type may need as well.
+    intermediate_types: tuple[str, ...] = ()
+    #: Whether it serves every operator, and is not one itself.
+    is_shared: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.operator}.{self.step}"
 
+    @functools.cached_property
+    def sizes(self) -> tuple[str, ...]:
+        return tuple(param.name for param in self.params if param.is_size)
+
     def slots(self) -> dict[str, str]:
         """The name of each 8-byte slot of the parameters, and its letter in `Kind`."""
         found: dict[str, str] = {}
-        for name, kind in self.params:
+        for name, kind, _ in self.params:
             names = [f"{name}.{part}" for part in Operand._fields] if kind is Kind.OPERAND else [name]
             found.update(zip(names, kind.value, strict=True))
         return found
 
-    def forms(self, target: str) -> Iterator[tuple[str, str, str]]:
-        """The ``(dtype, precision, variant)`` of every kernel that a call on `target` can ask for."""
+    def forms(self, target: str) -> Iterator[Form]:
+        """Every kernel that a call on `target` can ask for."""
         for dtype in self.types if target in self.targets else ():
             precision = dtypes.PRECISION[dtype]
-            yield from ((dtype, precision, variant) for variant in self.variants)
+            yield from (Form(self, dtype, precision, variant) for variant in self.variants)
             if precision != "float64":
-                yield from ((dtype, "float64", variant) for variant in self.wide_variants)
+                yield from (Form(self, dtype, "float64", variant) for variant in self.wide_variants)
+
+    def __reduce__(self) -> tuple[Callable[..., Entry], tuple[str]]:
+        # Entries are compared by identity, so another process must find its own.
+        return entry_named, (self.name,)
+
+    def __post_init__(self) -> None:
+        _entries[self.name] = self
+
+
+_entries: dict[str, Entry] = {}
+
+
+def entry_named(name: str) -> Entry:
+    """The entry of that name."""
+    return _entries[name]
+
+
+class Form(NamedTuple):
+    """What a call asks for. It has a kernel for each target, architecture and choice of knobs."""
+
+    entry: Entry
+    dtype: str
+    #: The type of the arithmetic.
+    precision: str
+    variant: str
+
+    @property
+    def is_wide(self) -> bool:
+        return self.precision != dtypes.PRECISION[self.dtype]
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry.name}.{self.variant}.{self.dtype}{'-wide' * self.is_wide}"
 
 
 @dataclass(frozen=True)
@@ -94,15 +155,16 @@ class KernelSpec:
 
     entry: Entry
     dtype: str
-    #: The type of the arithmetic.
     precision: str
     variant: str
     target: str
     arch: str
-    #: Values for the schedule's knobs. Those left out take the template's defaults.
-    knobs: tuple[tuple[str, int], ...] = ()
+    knobs: Knobs = ()
+
+    @property
+    def form(self) -> Form:
+        return Form(self.entry, self.dtype, self.precision, self.variant)
 
     @property
     def name(self) -> str:
-        wide = "" if self.precision == dtypes.PRECISION[self.dtype] else "-wide"
-        return f"{self.entry.name}.{self.variant}.{self.dtype}{wide}.{self.target}.{self.arch}"
+        return f"{self.form.name}.{self.target}.{self.arch}"

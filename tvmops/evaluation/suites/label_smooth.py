@@ -1,4 +1,4 @@
-"""The reference, cases and workloads of label smoothing."""
+"""The reference, cases and benchmarks of label smoothing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.evaluation.suite import Case, Exact, Random, Suite, Values, Workload, stored, times
+from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, stored, times
 
 
 def _reference(x: Values, prior_dist: Any = None, epsilon: float = 0.1) -> Exact:
@@ -15,7 +15,7 @@ def _reference(x: Values, prior_dist: Any = None, epsilon: float = 0.1) -> Exact
     return Exact(kept + added, np.abs(kept) + np.abs(added))
 
 
-def _gradients(grad_output: Values, *_: Any, epsilon: float = 0.1) -> tuple[Exact]:
+def _gradients(grad_output: Values, x: Any = None, prior_dist: Any = None, epsilon: float = 0.1) -> tuple[Exact]:
     dx = times(1 - epsilon, grad_output)
     return (Exact(dx, np.abs(dx)),)
 
@@ -47,7 +47,7 @@ SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
-    workloads=(Workload("label_smooth", (512, 32_000), _one_hot, 0.9, 1.5),),
+    benchmarks=(Benchmark("label_smooth", (512, 32_000), _one_hot, 0.9, 1.5),),
     torch_formula=lambda torch, x: 0.9 * x + 0.1 / x.shape[-1],
     numpy_formula=_numpy_formula,
     gradient_reads_inputs=False,

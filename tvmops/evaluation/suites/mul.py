@@ -1,4 +1,4 @@
-"""The reference, cases and workloads of the matrix product."""
+"""The reference, cases and benchmarks of the matrix product."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tvmops import dtypes
-from tvmops.evaluation.suite import Case, Exact, Random, Suite, Values, Workload, real, stored
+from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored
 
 
 def _flat(array: Any, split: int) -> Any:
@@ -64,8 +64,8 @@ def _numpy_formula(
     return _formula(x, y, x_num_col_dims), backward
 
 
-def _workload(name: str, left: tuple[int, ...], right: tuple[int, int], goal: float, **options: int) -> Workload:
-    return Workload(f"{name}, by {right[0]}×{right[1]}", left, functools.partial(_factors, right), 0.8, goal, options)
+def _workload(name: str, left: tuple[int, ...], right: tuple[int, int], goal: float, **options: int) -> Benchmark:
+    return Benchmark(f"{name}, by {right[0]}×{right[1]}", left, functools.partial(_factors, right), 0.8, goal, options)
 
 
 _LAYER = _workload("mul", (8, 128, 768), (768, 3072), 1.05, x_num_col_dims=2)
@@ -73,7 +73,7 @@ SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
-    workloads=(
+    benchmarks=(
         _workload("mul", (1024, 1024), (1024, 1024), 1.05),
         _LAYER,
         _workload("mul", (1001, 997), (997, 1003), 1.05),

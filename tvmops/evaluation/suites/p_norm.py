@@ -1,4 +1,4 @@
-"""The reference, cases and workloads of the p-norm."""
+"""The reference, cases and benchmarks of the p-norm."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tvmops import dtypes
-from tvmops.evaluation.suite import Case, Exact, Random, Suite, Values, Workload, real, stored
+from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored, typical
 
 
 def _scaled(x: Values, p: float, axis: Any) -> tuple[Values, Values]:
@@ -95,15 +95,16 @@ SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
-    workloads=(
-        Workload("2-norm of rows", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
-        Workload("2-norm of the whole", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": None}),
-        Workload("2-norm of columns", _TABLE, _embeddings, 1.3, 2.5, {"p": 2.0, "axis": 0}),
-        Workload("2-norm of short rows", (4_000_000, 3), _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
-        Workload("3-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 3.0, "axis": 1}),
-        Workload("2.5-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 2.5, "axis": 1}),
-        Workload("max-norm of rows", _TABLE, _embeddings, 2, 4, {"p": math.inf, "axis": 1}),
+    benchmarks=(
+        Benchmark("2-norm of rows", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
+        Benchmark("2-norm of the whole", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": None}),
+        Benchmark("2-norm of columns", _TABLE, _embeddings, 1.3, 2.5, {"p": 2.0, "axis": 0}),
+        Benchmark("2-norm of short rows", (4_000_000, 3), _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
+        Benchmark("3-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 3.0, "axis": 1}),
+        Benchmark("2.5-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 2.5, "axis": 1}),
+        Benchmark("max-norm of rows", _TABLE, _embeddings, 2, 4, {"p": math.inf, "axis": 1}),
     ),
     torch_formula=lambda torch, x, p, axis: torch.linalg.vector_norm(x, p, dim=axis),
     numpy_formula=_numpy_formula,
+    sample=lambda random, name, arguments: None if name == "norm" else typical(random, name, arguments),
 )

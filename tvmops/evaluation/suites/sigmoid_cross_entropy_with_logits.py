@@ -1,4 +1,4 @@
-"""The reference, cases and workloads of sigmoid cross-entropy."""
+"""The reference, cases and benchmarks of sigmoid cross-entropy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmops.evaluation import sigmoid_losses
 from tvmops.evaluation.sigmoid_losses import Parts, Reference, masks, sigmoid, softplus
-from tvmops.evaluation.suite import Case, Random, Suite, Values, Workload, times
+from tvmops.evaluation.suite import Benchmark, Case, Random, Suite, Values, times
 
 
 def _parts(x: Values, z: Values, classes: Values | None, pos_weight: Any = 1.0) -> Parts:
@@ -44,13 +44,14 @@ SUITE = Suite(
     cases=_cases,
     reference=_REFERENCE.value,
     reference_gradients=_REFERENCE.gradients,
-    workloads=(
-        Workload("cross-entropy", (400, 12_544), masks, 1.5, 3, _MEAN),
-        Workload("cross-entropy, small", (56, 80), masks, 0.7, 1.2, _MEAN),
-        Workload("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "bfloat16"),
-        Workload("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "float16"),
+    benchmarks=(
+        Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 3, _MEAN),
+        Benchmark("cross-entropy, small", (56, 80), masks, 0.7, 1.2, _MEAN),
+        Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "bfloat16"),
+        Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "float16"),
     ),
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
+    sample=sigmoid_losses.sample,
     autograd_entries=sigmoid_losses.rescaling,
 )

@@ -1,4 +1,4 @@
-"""The reference, cases and workloads of the sigmoid focal loss."""
+"""The reference, cases and benchmarks of the sigmoid focal loss."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmops.evaluation import sigmoid_losses
 from tvmops.evaluation.sigmoid_losses import Parts, Reference, masks, sigmoid, softplus
-from tvmops.evaluation.suite import Case, Random, Suite, Values, Workload, real, times
+from tvmops.evaluation.suite import Benchmark, Case, Random, Suite, Values, real, times
 
 
 def _parts(
@@ -71,19 +71,20 @@ SUITE = Suite(
     cases=_cases,
     reference=_REFERENCE.value,
     reference_gradients=_REFERENCE.gradients,
-    workloads=(
-        Workload("focal, class labels", (201_600, 80), _anchors, 3, 8, _SUM),
-        Workload("focal, class labels, γ=1.5", (201_600, 80), _anchors, 3, 8, {**_SUM, "gamma": 1.5}),
-        Workload("focal, 91 classes", (177_231, 91), _anchors, 3, 8, _SUM),
-        Workload("focal, 1 class", (500_000, 1), _anchors, 2, 8, _SUM),
-        Workload("focal, 3 classes", (500_000, 3), _anchors, 2, 8, _SUM),
-        Workload("focal, dense labels", (400, 12_544), masks, 2.5, 5, _MEAN),
-        Workload("focal, class labels", (201_600, 80), _anchors, 1.5, 4, _SUM, "bfloat16"),
-        Workload("focal, class labels", (201_600, 80), _anchors, 1.5, 4, _SUM, "float16"),
-        Workload("focal, dense labels", (400, 12_544), masks, 1.5, 4, _MEAN, "bfloat16"),
-        Workload("focal, dense labels", (400, 12_544), masks, 1.5, 4, _MEAN, "float16"),
+    benchmarks=(
+        Benchmark("focal, class labels", (201_600, 80), _anchors, 3, 8, _SUM),
+        Benchmark("focal, class labels, γ=1.5", (201_600, 80), _anchors, 3, 8, {**_SUM, "gamma": 1.5}),
+        Benchmark("focal, 91 classes", (177_231, 91), _anchors, 3, 8, _SUM),
+        Benchmark("focal, 1 class", (500_000, 1), _anchors, 2, 8, _SUM),
+        Benchmark("focal, 3 classes", (500_000, 3), _anchors, 2, 8, _SUM),
+        Benchmark("focal, dense labels", (400, 12_544), masks, 2.5, 5, _MEAN),
+        Benchmark("focal, class labels", (201_600, 80), _anchors, 1.5, 4, _SUM, "bfloat16"),
+        Benchmark("focal, class labels", (201_600, 80), _anchors, 1.5, 4, _SUM, "float16"),
+        Benchmark("focal, dense labels", (400, 12_544), masks, 1.5, 4, _MEAN, "bfloat16"),
+        Benchmark("focal, dense labels", (400, 12_544), masks, 1.5, 4, _MEAN, "float16"),
     ),
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
+    sample=sigmoid_losses.sample,
     autograd_entries=sigmoid_losses.rescaling,
 )

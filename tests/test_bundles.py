@@ -1,0 +1,286 @@
+"""Bundles: building them, loading them, and running from them alone."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tvmops
+from emulator.driver import Emulator
+from helpers import ROOT, assert_accurate, command, normal, python, require_program
+from tvmops import dtypes, ops
+from tvmops.aot import build, folder, selection
+from tvmops.cli import common
+from tvmops.evaluation import replay, suite
+from tvmops.evaluation.suite import Case
+from tvmops.frameworks.recording import describe
+from tvmops.runtime import artifact, bundles, host, kernels, manifest
+from tvmops.runtime.spec import TARGETS, KernelSpec
+
+HOST = host.architectures()[-1]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bundle") / "smooth"
+    command("compile", "label_smooth", "--dtype", "float32", "--arch", HOST, "-o", path)
+    return path
+
+
+@pytest.fixture
+def bundle(built, tmp_path):
+    return shutil.copytree(built, tmp_path / "my bundle")
+
+
+@pytest.fixture(autouse=True)
+def without_jit(tmp_path, monkeypatch):
+    """Gives a function after which calls can run only from bundles."""
+    monkeypatch.setattr(bundles, "_added", [])
+
+    def switch():
+        monkeypatch.setenv("TVMOPS_JIT", "0")
+        monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "no cache"))
+
+    with mock.patch.dict(kernels.loaded, clear=True):
+        yield switch
+    assert not (tmp_path / "no cache").exists()
+
+
+def contents(path):
+    return {file.relative_to(path): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def rewrite(bundle, change):
+    """Change the manifest as another release might have written it."""
+    fields = json.loads((bundle / manifest.NAME).read_text())
+    del fields["checksum"]
+    change(fields)
+    (bundle / manifest.NAME).write_text(json.dumps({**fields, "checksum": manifest._checksum(fields)}))
+
+
+_EVERY_OPERATOR = """
+import importlib.util, os, numpy as np, tvmops
+from tvmops.evaluation import accuracy, suite
+assert not any(map(importlib.util.find_spec, ["tvm", "torch", "click", "filelock", "platformdirs"]))
+for operator in tvmops.ops.catalogue():
+    report = accuracy.verify(operator, "float32", seed=7)
+    assert report.passed, report
+try:
+    tvmops.mul(np.ones((1, 1)), np.ones((1, 1)))
+except tvmops.Error as error:
+    print(error)
+"""
+
+
+def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path):
+    command("compile", "--dtype", "float32", "--arch", HOST, "-o", tmp_path / "bundle")
+    venv.create(tmp_path / "venv", symlinks=True)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    for name in ("numpy", "ml_dtypes", "apache-tvm-ffi"):
+        package = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in package.files} - {".."}:
+            (site / top).symlink_to(package.locate_file(top))
+    install = ["pip", "install", "--no-deps", "--no-build-isolation", "--target", site, ROOT]
+    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    (home := tmp_path / "home").mkdir()
+    environment = {"TVMOPS_BUNDLE": str(tmp_path / "bundle"), "PATH": "", "HOME": str(home), "TMPDIR": str(home)}
+    program = [tmp_path / "venv" / "bin" / "python", "-W", "error", "-c", _EVERY_OPERATOR]
+    done = subprocess.run(program, env=environment, cwd=home, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "TVM is not installed" in done.stdout
+    assert f"`tvmops compile mul --target llvm --arch {HOST} --dtype float64 -o BUNDLE`" in done.stdout
+    assert not list(home.iterdir())
+
+
+def test_the_command_in_the_error_supplies_the_kernel(tmp_path, without_jit):
+    x = np.ones((3, 4), np.float16)
+    with mock.patch.dict(os.environ, TVMOPS_JIT="off", TVMOPS_CACHE_DIR=str(tmp_path / "empty")):
+        with pytest.raises(tvmops.Error, match="no bundle is loaded, and TVMOPS_JIT=0 forbids") as raised:
+            tvmops.label_smooth(x)
+    _, *arguments, _ = shlex.split(re.search("`(.*)`", str(raised.value))[1])
+    command(*arguments, tmp_path / "new")
+    without_jit()
+    tvmops.load_bundle(tmp_path / "new")
+    assert_accurate("label_smooth", Case((x,), {}), "float16")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("name", ops.catalogue())
+def test_a_type_s_bundle_holds_all_that_its_calls_need(random, name, dtype, target):
+    function, held = ops.catalogue()[name].functions[0], selection.for_operators([name], [dtype], target)
+    for arguments, options in suite.load(name).cases(random, dtype):
+        given = dict(zip(function.__annotations__, arguments, strict=False)) | options
+        workload = replay.Workload(name, describe(function, given).arguments)
+        assert {form for form, _ in replay.rehearse(workload, target, backward_passes=2)} <= set(held)
+
+
+def test_the_loader_picks_the_best_architecture_or_refuses(tmp_path, random, without_jit, monkeypatch):
+    if host.family(HOST) != "x86-64" or len(host.architectures()) < 3:
+        pytest.skip("needs a CPU with AVX2")
+    command("compile", "label_smooth", "--dtype", "float32", "--arch", "nehalem,HASWELL", "-o", tmp_path / "b")
+    without_jit()
+    for runs, best in ((3, "x86-64-v3"), (2, "x86-64-v2")):
+        monkeypatch.setattr(host, "architectures", lambda runs=runs: ["x86-64", "x86-64-v2", "x86-64-v3"][:runs])
+        tvmops.load_bundle(tmp_path / "b")
+        form = next(ops.catalogue()["label_smooth"].entries[0].forms("llvm"))
+        _, code = bundles.find(form, "llvm", tvmops.runtime.llvm.CPU.archs)[-1]
+        assert code.choice.symbol == f"{build.prefix(KernelSpec(*form, 'llvm', best))}_run"
+        assert_accurate("label_smooth", Case((normal(random, 9, 31),), {}))
+    monkeypatch.setattr(host, "architectures", lambda: ["x86-64"])
+    with pytest.raises(tvmops.Error, match=r"holds code for x86-64-v2, x86-64-v3, and this CPU runs only x86-64;"):
+        tvmops.load_bundle(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [("znver4", "x86-64-v4"), ("sandybridge", "x86-64-v2"), ("X86_64", "x86-64"), ("neoverse-n1", "aarch64")],
+)
+def test_a_cpu_s_name_stands_for_its_instruction_set(name, arch):
+    assert selection.architecture("llvm", name) == arch
+
+
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
+@pytest.mark.parametrize("name", ["tvmops.h", f"{host.family(HOST)}/{build.LIBRARY}", manifest.NAME])
+def test_a_damaged_file_is_refused_by_name(bundle, name, damage):
+    data = (bundle / name).read_bytes()
+    (bundle / name).write_bytes(data[: len(data) // 2] if damage == "truncated" else data.replace(b"smooth", b"smoosh"))
+    if damage == "missing":
+        (bundle / name).unlink()
+    with pytest.raises(ValueError, match=name):
+        tvmops.load_bundle(bundle)
+    assert name in command("inspect", bundle, status=1)
+
+
+def test_a_manifest_may_be_saved_in_other_ways(bundle):
+    fields = json.loads((bundle / manifest.NAME).read_text())
+    (bundle / manifest.NAME).write_text(json.dumps(fields, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+    output = command("inspect", bundle)
+    assert f"This machine uses {HOST}." in output
+    assert re.search(r"label_smooth.gradient +general +float32", output)
+
+
+def test_manifests_of_other_releases(bundle, without_jit):
+    without_jit()
+    rewrite(bundle, lambda fields: fields.update(tvmops="0.0.1", remark="a key that this release does not know"))
+    rewrite(bundle, lambda fields: fields["entries"].update({"label_smooth.gradient": "size:q"}))
+    tvmops.load_bundle(bundle)
+    assert tvmops.label_smooth(np.float32([1, 0]), epsilon=0.5).tolist() == [0.75, 0.25]
+    with pytest.raises(tvmops.Error, match=r"has it with the signature of tvmops 0\.0\.1"):
+        tvmops.label_smooth_grad(np.float32([1, 0]))
+    rewrite(bundle, lambda fields: fields["files"].update({"../other": hashlib.sha256().hexdigest()}))
+    with pytest.raises(ValueError, match="names a file outside its folder"):
+        tvmops.load_bundle(bundle)
+    rewrite(bundle, lambda fields: fields.update(format=2))
+    with pytest.raises(ValueError, match="format 2 is newer than this tvmops reads"):
+        tvmops.load_bundle(bundle)
+
+
+def test_a_bundle_that_is_built_again_is_loaded_again(bundle, without_jit):
+    tvmops.load_bundle(bundle)
+    command("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle)
+    without_jit()
+    assert tvmops.label_smooth_grad(np.float32([2]), epsilon=0.5) == 1
+    tvmops.load_bundle(bundle)
+    assert tvmops.label_smooth_grad(np.float64([2]), epsilon=0.5) == 1
+    assert [path.name for path in bundle.parent.iterdir()] == [bundle.name]
+
+
+@pytest.mark.parametrize("stage", [(common, "run_jobs"), (os, "fsync"), (folder, "_exchange")], ids=lambda s: s[1])
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")], ids=["stop", "full"])
+def test_a_build_that_fails_leaves_the_earlier_bundle(bundle, stage, failure):
+    before = contents(bundle.parent)
+    with mock.patch.object(*stage, side_effect=failure):
+        command("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle, status=1)
+    assert contents(bundle.parent) == before
+
+
+def test_folders_are_exchanged_without_the_system_s_help(bundle):
+    with mock.patch("ctypes.CDLL", lambda _: None):
+        folder.replace(bundle, {"a/b": b"new"})
+    assert {str(path): data for path, data in contents(bundle.parent).items()} == {"my bundle/a/b": b"new"}
+
+
+@pytest.mark.parametrize("other", ["notes.txt", f"{host.family(HOST)}/train.c", manifest.NAME])
+def test_a_folder_that_holds_something_else_is_refused(bundle, other):
+    (bundle / other).write_text('{"files": "mine"}')
+    before = contents(bundle)
+    assert "not part of a readable bundle" in command("compile", "-o", bundle, status=1)
+    assert "is a file" in command("compile", "-o", bundle / other, status=1)
+    assert contents(bundle) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [("--arch znver44", "such as znver4"), ("--target cuda --arch sm_60", "sm_75 or later"), ("--arch sm_80", "LLVM")],
+)
+def test_an_unknown_architecture_is_refused(tmp_path, arguments, text):
+    assert text in command("compile", *arguments.split(), "-o", tmp_path / "b", status=1)
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_bad_setting_is_named(tmp_path):
+    call = "import tvmops; tvmops.p_norm([1.0])"
+    assert f"TVMOPS_BUNDLE: {tmp_path} is not a bundle" in python(call, check=False, TVMOPS_BUNDLE=tmp_path).stderr
+    assert "TVMOPS_JIT is 'maybe'" in python(call, check=False, TVMOPS_JIT="maybe").stderr
+
+
+def test_an_opencl_bundle(tmp_path, random, without_jit):
+    command("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")
+    without_jit()
+    tvmops.load_bundle(tmp_path / "b")
+    assert_accurate("label_smooth", Case((normal(random, 33, 71).astype(np.float16),), {}), "float16", "opencl")
+
+
+@pytest.mark.parametrize(("card", "image"), [((7, 5), "sm_75"), ((8, 9), "sm_80"), ((12, 0), "compute_80")])
+def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, image):
+    require_program("g++")
+    command(
+        "compile",
+        "label_smooth",
+        "--target",
+        "cuda",
+        "--dtype",
+        "float32",
+        "--arch",
+        "sm_75,sm_80",
+        "-o",
+        tmp_path / "b",
+    )
+    emulator = Emulator(card)
+    for form in selection.for_operators(["label_smooth"], ["float32"], "cuda"):
+        whole = artifact.fetch(KernelSpec(*form, "cuda", image.replace("compute", "sm")))
+        emulator.learn(whole.shipped(image.startswith("compute")).binary, whole.source, image)
+    with emulator.installed():
+        tvmops.load_bundle(tmp_path / "b")
+        with mock.patch.object(artifact, "fetch", side_effect=AssertionError("compiled")):
+            assert_accurate("label_smooth", Case((normal(random, 33, 71),), {}), target="cuda")
+
+
+def test_the_kit_runs_in_an_empty_environment(tmp_path):
+    only, release = ["--only", "label_smooth", "p_norm", "--dtype", "float32"], "{}.{}".format(*sys.version_info)
+    pack = [ROOT / "tools/kit/pack.py", tmp_path / "kit.tar.xz", "--python", release, "--trials", "0"]
+    subprocess.run([sys.executable, *pack, "--targets", "opencl", *only], check=True, capture_output=True)
+    shutil.unpack_archive(tmp_path / "kit.tar.xz", tmp_path)
+    venv.create(tmp_path / "venv", symlinks=True)
+    # The machine's own OpenCL driver is PoCL here.
+    (driver,) = importlib.metadata.distribution("pyopencl").locate_file("pyopencl/.libs").glob("libpocl*.so")
+    (tmp_path / "pocl.icd").write_text(str(driver))
+    check = [tmp_path / "venv/bin/python", tmp_path / "tvmops-kit/check.py", "--quick", *only[:2]]
+    environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "PYTHONPATH": ""}
+    done = subprocess.run([*check, *only[3:]], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = (tmp_path / "report" / "report.txt").read_text()
+    assert "apache-tvm      not installed" in report
+    assert report.endswith("opencl doctor: ok\nopencl verify: ok\nopencl bench: ok\n")
+    assert json.loads((tmp_path / "report" / "bench-opencl.json").read_text())["complete"]

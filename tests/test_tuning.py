@@ -1,0 +1,263 @@
+"""Tuning jobs."""
+
+import contextlib
+import inspect
+import math
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import tvmops
+from helpers import command, python
+from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted, record, write  # noqa: F401
+from tvmops import ops
+from tvmops.errors import SetupError
+from tvmops.evaluation import replay, suite
+from tvmops.frameworks.recording import describe
+from tvmops.runtime import artifact, host, places, records, tuned
+from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime.workloads import Workload
+from tvmops.tuning import measure, search, stations, tasks, verdict
+from tvmops.tuning.job import Job
+from tvmops.tuning.problem import Problem
+from tvmops.tuning.progress import Progress
+from tvmops.tuning.stations import Local, Reply
+
+SLOW = f"usleep(3000); {RIGHT}"
+
+
+class Planted:
+    """A supply whose default is slow, and whose candidates are given."""
+
+    count = 1
+
+    def __init__(self, *candidates, default=None):
+        self.built = [planted(SLOW) if default is None else default, *candidates]
+
+    def declared(self, form):
+        return (tuned.Knob("which", 0, tuple(range(len(self.built)))),)
+
+    def current(self, task, logged):
+        return next((tuned.fit(task.declared, r.knobs) for r in task.records[::-1] if r.outcome == "adopted"), ())
+
+    def propose(self, task, count, history):
+        return [(("which", number),) for number in range(1 + len(task.trials), len(self.built))][:count]
+
+    def build(self, wanted):
+        return [self.built[dict(knobs).get("which", 0)] for _, knobs in wanted]
+
+
+def run_job(supply, station, log, given=(CALL,), trials=None):
+    with contextlib.closing(station):
+        return Job(tasks.find(map(Workload.from_fields, given), "llvm"), supply, station, log, Progress(False)).run(
+            trials
+        )
+
+
+def test_a_wrong_or_crashing_candidate_cannot_win(tmp_path, monkeypatch):
+    monkeypatch.setattr(stations, "PATIENCE", 2)
+    bodies = {
+        f"usleep(1000); {RIGHT}": "ok",
+        "": "wrong",
+        RIGHT.replace("i < f->size", "i < f->size - 1"): "wrong",
+        RIGHT.replace("f->in[i]", "f->in[i] * 1.0001"): "wrong",
+        "*(volatile int *)0 = 1": "crash",
+        f"static int calls; if (++calls > 2) abort(); {RIGHT}": "crash",
+        "for (;;) usleep(1000)": "hang",
+    }
+    supply = Planted(*map(planted, bodies), SetupError("no such code"), b"no library")
+    (result,) = run_job(supply, Local("llvm"), tmp_path / "log")
+    *trials, last = records.read([tmp_path / "log"])
+    by_candidate = [trial.outcome for trial in sorted(trials, key=lambda trial: trial.knobs["which"])]
+    assert by_candidate == [*bodies.values(), "invalid", "crash"]
+    assert all((trial.seconds is None) == (trial.outcome != "ok") for trial in trials)
+    assert "1 of the 100,000 values" in trials[2].detail
+    assert "Segmentation fault" in trials[4].detail
+    assert (last.outcome, last.knobs, result.knobs) == ("adopted", {"which": 1}, {"which": 1})
+
+
+def test_a_wrong_default_ends_the_job(tmp_path):
+    with pytest.raises(tvmops.Error, match="the default kernels are wrong on this device"):
+        run_job(Planted(planted(RIGHT), default=planted("")), Local("llvm"), tmp_path / "log")
+
+
+class Scripted:
+    """A station whose times come from `seconds(code, request)`."""
+
+    count, identity = 1, measure.identity("llvm")
+
+    def __init__(self, seconds):
+        self._seconds = seconds
+
+    def run(self, requests):
+        for number, asked in enumerate(requests):
+            field = [asked.defaults[asked.kernel], *asked.contenders]
+            yield number, Reply("ok", [[self._seconds(code, asked)] * asked.rounds for code in field])
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("share", "outcome"),
+    [
+        (lambda asked: 0.9, "adopted"),
+        (lambda asked: 0.99, "kept"),
+        (lambda asked: 0.5 if asked.rounds < 5 else 1, "kept"),
+        (lambda asked: 0.5 if asked.sizes["size"] == 100_000 else 1.02, "kept"),
+    ],
+    ids=["faster", "barely", "lucky at first", "slower on a neighbour"],
+)
+def test_a_winner_must_be_clearly_faster_again(tmp_path, share, outcome):
+    station = Scripted(lambda code, asked: share(asked) if code == b"new" else 1)
+    given = [CALL, {**CALL, "grad_output": "float32[70000]"}]
+    run_job(Planted(b"new", default=b"old"), station, tmp_path / "log", given)
+    assert outcomes(tmp_path / "log") == ["ok", outcome]
+
+
+def test_noise_is_not_taken_for_a_gain(random):
+    def wins(share):
+        return sum(verdict.is_clearly_faster(*random.lognormal(0, 0.1, (2, 15)) * [[share], [1]]) for _ in range(1000))
+
+    assert wins(1) <= 10
+    assert wins(0.7) >= 990
+
+
+def test_the_costliest_kernel_gets_most_trials_and_gets_them_first(tmp_path):
+    given = [{**CALL, "grad_output": "float32[10]", "calls": 10}, CALL]
+    station = Scripted(lambda _, asked: asked.sizes["size"] * 1e-9)
+    results = run_job(Planted(*[b"new"] * 40, default=b"old"), station, tmp_path / "log", given, trials=20)
+    assert [(result.sizes["size"], result.trials) for result in results] == [(100_000, 17), (10, 3)]
+
+
+def test_another_device_s_records_are_not_resumed(tmp_path):
+    others = [
+        record({"which": 1}, "ok", model="Other"),
+        record({"which": 1}, "ok", threads=999),
+        record({"old": 1}, "ok"),
+    ]
+    run_job(Planted(b"new", default=b"old"), Scripted(lambda *_: 1), write(tmp_path / "log", *others), trials=1)
+    assert outcomes(tmp_path / "log") == ["ok"] * 4 + ["kept"]
+
+
+def best_found(seed, guided, trials, history=()):
+    """On a made-up surface, where each knob has one best value: the least time, and the records."""
+    (task,) = tasks.find([Workload.from_fields(CALL)], "llvm")
+    task.declared = tuple(tuned.Knob(f"knob{number}", 2, tuple(range(6))) for number in range(8))
+    finder = search.Search(task, seed, guided)
+    while len(task.records) < trials:
+        for knobs in map(task.in_full, finder.propose(4, [*history, *task.records])):
+            distance = sum(abs(value - number % 6) for number, value in enumerate(knobs.values()))
+            task.records.append(record(knobs, "ok", seconds=2e-5 * math.exp(0.05 * (distance - 12))))
+    assert len({str(one.knobs) for one in task.records}) == trials
+    return min(one.ratio for one in task.records), task.records
+
+
+def test_the_model_beats_chance_and_learns_from_other_kernels():
+    guided, blind = ([best_found(seed, guided, 48)[0] for seed in range(4)] for guided in (True, False))
+    assert max(guided) < min(blind)
+    others = [one._replace(sizes={"size": 10}) for one in best_found(9, False, 200)[1]]
+    cold, warm = ([best_found(seed, True, 4, history)[0] for seed in range(4)] for history in ((), others))
+    assert max(warm) < min(cold)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ops.catalogue())
+def test_every_function_has_valid_inputs_and_a_reference(random, name, dtype):
+    function, gradient, *fused = ops.catalogue()[name].functions
+    for arguments, options in list(suite.load(name).cases(random, dtype))[1:24:4]:
+        given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
+        backward = {key: given[key] for key in given if key in inspect.signature(gradient).parameters}
+        backward["grad_output"] = function(**given)
+        for called, values in ((function, given), (gradient, backward), *((both, given) for both in fused)):
+            problem = Problem(Workload(called.__name__, describe(called, values).arguments), places.HOST)
+            results = problem.checked.run()
+            assert problem.fault(results) == ""
+            if replay.get(results[-1]).any():
+                assert "outside their bounds" in problem.fault([*results[:-1], problem.timed.run()[-1]])
+
+
+@pytest.mark.parametrize("target", ["llvm", "opencl"])
+def test_a_job_from_a_script_without_a_main_guard(calls, target):  # noqa: F811
+    script = calls.with_name("script.py")
+    script.write_text(f"import tvmops\nprint(*tvmops.tune(workloads={str(calls)!r}, target={target!r}, trials=3))")
+    done = python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')")
+    assert done.stdout.count(f"kernel='{KERNEL}', sizes={{'size': 100000}}, trials=3") == 1
+    assert "best so far" in done.stderr or "knobs kept" in done.stderr
+    assert outcomes(tuned.own_log())[:3] == ["ok"] * 3
+    assert {one.device.target for one in records.read([tuned.own_log()])} == {target}
+
+
+def test_cuda_candidates_are_checked_and_timed(emulator):
+    (task,) = tasks.find([Workload.from_fields({**CALL, "grad_output": "float32[3001]"})], "cuda")
+    specs = [KernelSpec(*task.form, "cuda", "sm_80", knobs) for knobs in ((), (("map_vectors", 1),))]
+    default, candidate = (artifact.fetch(spec).shipped().to_bytes() for spec in specs)
+    request = measure.Request(task.uses[0].workload, "cuda", KERNEL, task.sizes, {KERNEL: default}, [candidate], 2)
+    fault, times = measure.compare(request)
+    assert (fault, np.shape(times)) == ("", (2, 2))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+def test_the_same_command_resumes(calls, stop):  # noqa: F811
+    log = write(calls.with_name("log"))
+    arguments = ["tune", "--workloads", calls, "--log", log, "--trials", "12"]
+    job = subprocess.Popen([sys.executable, "-m", "tvmops", *arguments], stderr=subprocess.PIPE, text=True)
+    while log.read_text().count("\n") < 2:
+        assert job.poll() is None, job.stderr.read()
+        time.sleep(0.01)
+    workers = psutil.Process(job.pid).children()
+    job.send_signal(stop)
+    assert ("Interrupted" in job.communicate(timeout=60)[1]) == (stop == signal.SIGINT)
+    assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(workers, 10)[1])
+
+    before = log.read_text() + '{"format": 1, "date": "2026-'
+    log.write_text(before)
+    assert f"Resuming: the log holds {before.count(chr(10))} trials" in command(*arguments)
+    assert log.read_text().startswith(f"{before}\n")
+    with pytest.warns(RuntimeWarning, match="skips a line"):
+        *trials, last = records.read([log])
+    assert len({str(trial.knobs) for trial in trials}) == len(trials) == 12
+    assert last.outcome in records.VERDICTS
+
+
+def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F811
+    batch, log, arch = tmp_path / "batch.zip", tmp_path / "measured.jsonl", host.architectures()[-1]
+    assert "Built 3 candidates" in command(
+        "tune", "--workloads", calls, "--trials", 3, "--export", batch, "--arch", arch
+    )
+    (tmp_path / "tvm.py").write_text("raise ImportError('there is no compiler here')")
+    program = f"from tvmops.cli import main; main(['measure', {str(batch)!r}, '--log', {str(log)!r}])"
+    for _ in range(2):
+        assert re.search(rf"{KERNEL} +100000 +\w+ +3 ", python(program, PYTHONPATH=tmp_path, PATH="").stdout)
+    assert "Added 4 records" in command("logs", "merge", log)
+    assert outcomes(tuned.own_log())[:3] == ["ok"] * 3
+
+    other = "aarch64" if arch != "aarch64" else "x86-64"
+    command("tune", "--workloads", calls, "--trials", 0, "--export", batch, "--arch", other)
+    assert f"was built for {other}" in command("measure", batch, "--log", log, status=1)
+    batch.write_bytes(batch.read_bytes()[:-200])
+    assert "is not a whole batch" in command("measure", batch, "--log", log, status=1)
+    assert "is not a batch" in command("tune", "--workloads", calls, "--export", calls, "--arch", arch, status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ({"operators": "norm"}, "operators is 'norm'; expected one of"),
+        ({"trials": -1}, "trials is -1"),
+        ({"time_limit": "1h"}, "time_limit is str"),
+        ({"operators": ["mul"], "dtypes": "float64"}, "no benchmark calls mul"),
+        ({"tracker": "127.0.0.1:1"}, "both a tracker and a key"),
+        ({"tracker": "9190", "key": "a"}, "expected HOST:PORT"),
+        ({"workloads": "no/such/file"}, "cannot be read"),
+    ],
+)
+def test_bad_arguments(arguments, text):
+    with pytest.raises(tvmops.Error, match=text):
+        tvmops.tune(**{"operators": "label_smooth", **arguments})

@@ -1,0 +1,132 @@
+"""Tuning logs: which knobs calls take from them, and the commands that handle them."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import tvmops
+from helpers import ROOT, command, loading, python
+from tuning_helpers import KERNEL, own_logs, record, write  # noqa: F401
+from tvmops import ops
+from tvmops.runtime import host, manifest, records, tuned
+from tvmops.runtime.spec import KernelSpec
+
+ONE, FOUR = {"map_vectors": 1}, {"map_vectors": 4}
+
+
+def knobs_at(size=100_000):
+    """The knobs of the kernel that a call of that size runs."""
+    specs = []
+    with loading(lambda spec: specs.append(spec) or {}):
+        assert (tvmops.label_smooth_grad(np.full(size, 2, np.float32), epsilon=0.5) == 1).all()
+    (spec,) = specs
+    return dict(spec.knobs)
+
+
+def test_tuned_knobs_serve_their_bucket_alone():
+    write(tuned.own_log(), record(ONE), record(FOUR, size=10))
+    assert [knobs_at(size) for size in (1, 65_535, 65_536, 2**21 - 1, 2**21)] == [FOUR, FOUR, ONE, ONE, {}]
+
+
+def test_only_the_latest_adopted_knobs_count():
+    write(tuned.own_log(), record(FOUR, day=2), record(ONE), record(ONE, "ok", day=3), record(ONE, "kept", day=3))
+    assert knobs_at() == FOUR
+
+
+def test_the_order_of_the_sources(tmp_path, monkeypatch):
+    write(tuned.SHIPPED / "other.jsonl", record(ONE, arch="riscv"))
+    write(tuned.own_log(), record(ONE, model="Another CPU"))
+    assert knobs_at() == {}
+    write(tuned.SHIPPED / "family.jsonl", record(ONE, model="Another CPU", day=9))
+    assert knobs_at() == ONE
+    write(tuned.SHIPPED / "same.jsonl", record(FOUR, day=5, threads=77))
+    assert knobs_at() == FOUR
+    monkeypatch.setenv("TVMOPS_TUNING_LOGS", str(write(tmp_path / "mine.jsonl", record({"map_vectors": 2}))))
+    assert knobs_at() == {}
+
+
+def test_knobs_that_do_not_fit_are_passed_over_and_kept():
+    stale = [record({"map_vectors": 3}, day=2), record({"__import__('os')": 1}, day=3)]
+    before = write(tuned.own_log(), record(ONE), *stale).read_text()
+    assert knobs_at() == ONE
+    command("logs", "prune")
+    assert tuned.own_log().read_text() == before
+    assert knobs_at() == ONE
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (record(FOUR, day=2).line()[:-9], "this is not JSON"),
+        (record(FOUR, day=2).line().replace('"format": 1', '"format": 2'), "upgrade tvmops"),
+        (record({"map_vectors": "4"}, day=2).line(), "expected whole numbers"),
+        (record(FOUR, day=32).line(), '"date" is'),
+        (record(FOUR, day=2, seconds=-1).line(), "expected a time above 0"),
+    ],
+    ids=["torn", "newer", "text", "date", "time"],
+)
+def test_a_bad_line_is_skipped_with_a_warning(line, cause):
+    write(tuned.own_log(), line, record(ONE))
+    with pytest.warns(RuntimeWarning, match=f"tuning.jsonl:1: .*{cause}"):
+        assert knobs_at() == ONE
+
+
+def test_a_warm_process_takes_tuned_knobs_without_the_compiler():
+    write(tuned.own_log(), record(ONE))
+    assert knobs_at() == ONE
+    program = """
+        import sys, numpy, tvmops
+        specify = tvmops.runtime.kernels.specify
+        tvmops.runtime.kernels.specify = lambda *key: print(key[-1]) or specify(*key)
+        tvmops.label_smooth_grad(numpy.ones(70_000, numpy.float32))
+        assert "tvm" not in sys.modules
+    """
+    assert python(program, TVMOPS_TUNING_LOGS=tuned.own_log()).stdout == "(('map_vectors', 1),)\n"
+
+
+def test_a_bundle_holds_tuned_knobs(tmp_path):
+    write(tuned.own_log(), record(ONE))
+    command("compile", "label_smooth", "--dtype", "float32", "--arch", "native", "-o", tmp_path / "b")
+    tuned_choice, default = manifest.read(tmp_path / "b").kernels[host.architectures()[-1]][KERNEL]
+    assert (tuned_choice.bucket, tuned_choice.knobs, default.knobs) == ((("product", 2**16, 2**21),), ONE, {})
+    program = "import numpy as n, tvmops; print({*map(float, tvmops.label_smooth_grad(n.full(99_999, 10, 'f')))})"
+    assert python(program, TVMOPS_BUNDLE=tmp_path / "b", TVMOPS_JIT=0).stdout == "{9.0}\n"
+
+
+def test_show_merge_and_prune(tmp_path):
+    trials = [record(ONE, "ok"), record(FOUR, "crash", seconds=None), record(ONE, day=2)]
+    newer = json.dumps({**json.loads(trials[0].line()), "format": 2})
+    first, second = write(tmp_path / "a", *trials[:2]), write(tmp_path / "b", *trials[1:], record(FOUR, model="Other"))
+    assert "Added 4 records" in command("logs", "merge", first, second)
+    assert "Added 0 records" in command("logs", "merge", second)
+    shown = command("logs", "show", "--plot", tmp_path / "plot.png")
+    assert re.search(rf"{KERNEL} +100000 +adopted +2 +1 +20 µs +10 µs +2.00×", shown)
+    assert "Other, llvm" in shown
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+    tuned.own_log().write_text(f"# Mine\n{newer}\n{tuned.own_log().read_text()}")
+    assert "Kept 2 records and dropped 2" in command("logs", "prune")
+    assert tuned.own_log().read_text().splitlines()[:3] == ["# Mine", newer, trials[2].line()]
+
+
+@pytest.mark.parametrize("arguments", ["logs prune", "logs merge LOG -o", "tune label_smooth --log", "logs show"])
+def test_a_file_that_is_no_log_is_left_alone(tmp_path, arguments):
+    other, log = write(tmp_path / "calls.jsonl", '{"format": 1, "call": "mul"}'), write(tmp_path / "log", record(ONE))
+    given = [log if word == "LOG" else word for word in arguments.split()]
+    assert "something other than tuning records" in command(*given, other, status=1)
+    assert other.read_text() == '{"format": 1, "call": "mul"}\n'
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("log", sorted((ROOT / "tuning_logs").glob("*.jsonl")), ids=lambda log: log.stem)
+def test_a_shipped_log_holds_winners_that_fit(log):
+    found = records.read([log])
+    assert len({one.device for one in found}) == 1
+    assert len({(one.kernel, one.bucket) for one in found}) == len(found)
+    target, _, arch, _ = found[0].device
+    forms = {f.name: f for each in ops.catalogue().values() for entry in each.entries for f in entry.forms(target)}
+    for one in found:
+        assert one.outcome in records.VERDICTS
+        assert tuned.fit(tuned.declared_now(KernelSpec(*forms[one.kernel], target, arch)), one.knobs) is not None

@@ -1,0 +1,1 @@
+"""Build bundles: kernels compiled ahead of time, which run without TVM or a C compiler."""

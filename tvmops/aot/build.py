@@ -1,0 +1,92 @@
+"""Compile the kernels of a bundle, and assemble its files."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+
+import tvmops
+from tvmops.runtime import artifact, cache, host, llvm, manifest
+from tvmops.runtime.artifact import Artifact
+from tvmops.runtime.buckets import Bucket
+from tvmops.runtime.manifest import Choice, Manifest
+from tvmops.runtime.spec import Form, KernelSpec
+
+#: By architecture and form: the kernel of each bucket.
+Contents = Mapping[str, Mapping[Form, list[tuple[Bucket, KernelSpec]]]]
+LIBRARY = "libtvmops.dylib" if platform.system() == "Darwin" else "libtvmops.so"
+
+
+def prefix(spec: KernelSpec) -> str:
+    """What the symbols of a CPU kernel begin with, so that many kernels fit one library."""
+    return f"tvmops_k{hashlib.sha256(repr((spec.name, spec.knobs)).encode()).hexdigest()[:12]}"
+
+
+def _object(spec: KernelSpec) -> bytes:
+    from tvmops.compiler import llvm
+
+    source, kernels = llvm.parts(spec, prefix(spec))
+    return source.encode() + b"\0" + kernels
+
+
+def compile_kernel(spec: KernelSpec) -> bytes:
+    """A GPU kernel's artifact, or a CPU kernel's C source and object file with a null between them.
+
+    It goes through the cache, so a build that was interrupted goes on where it stopped.
+    """
+    if spec.target == "llvm":
+        return cache.fetch(f"{spec.name}.object", spec, lambda: _object(spec), Path.read_bytes, ".bin")
+    return cache.fetch(spec.name, spec, lambda: artifact.build(spec), Path.read_bytes, artifact.SUFFIX)
+
+
+def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, bytes], header: str) -> bytes:
+    from tvmops.aot import c_library
+    from tvmops.compiler import entry, toolchain
+
+    own = {arch: kernels for arch, kernels in contents.items() if host.family(arch) == family}
+    parts = {prefix(spec): code.split(b"\0", 1) for spec, code in compiled.items() if spec.arch in own}
+    plans = entry.PREAMBLE + "".join(source.decode() for source, _ in parts.values())
+    files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()}
+    files["library.c"] = c_library.source(own, plans, prefix)
+    files |= {f"{name}.o": kernels for name, (_, kernels) in parts.items()}
+    name = f"-Wl,-install_name,@rpath/{LIBRARY}" if platform.system() == "Darwin" else f"-Wl,-soname,{LIBRARY}"
+    return toolchain.link(files, family, portable=True, flags=[name])
+
+
+def _for_cpus(contents: Contents, compiled: Mapping[KernelSpec, bytes]) -> dict[str, bytes]:
+    from tvmops.aot import c_header
+
+    header = c_header.render(dict.fromkeys(form for kernels in contents.values() for form in kernels))
+    libraries = {
+        f"{family}/{LIBRARY}": _library(family, contents, compiled, header)
+        for family in dict.fromkeys(map(host.family, contents))
+    }
+    return {"tvmops.h": header.encode(), **libraries}
+
+
+def assemble(target: str, contents: Contents, compiled: Mapping[KernelSpec, bytes]) -> dict[str, bytes]:
+    """The files of the bundle by their paths, given what `compile_kernel` made of each spec."""
+    files = _for_cpus(contents, compiled) if target == "llvm" else {}
+    if target == "cuda":
+        newest = max(contents, key=lambda arch: int(arch.removeprefix("sm_")))
+        contents = {**contents, newest.replace("sm_", "compute_"): contents[newest]}
+
+    def choice(arch: str, bucket: Bucket, spec: KernelSpec) -> Choice:
+        if target == "llvm":
+            return Choice(bucket, dict(spec.knobs), f"{host.family(arch)}/{LIBRARY}", f"{prefix(spec)}_run")
+        tuned = f".{prefix(spec)[-8:]}" if spec.knobs else ""
+        name = f"{arch}/{spec.form.name}{tuned}{artifact.SUFFIX}"
+        files[name] = Artifact.from_bytes(compiled[spec]).shipped(arch.startswith("compute")).to_bytes()
+        return Choice(bucket, dict(spec.knobs), name)
+
+    kernels = {
+        arch: {form.name: [choice(arch, *each) for each in specs] for form, specs in forms.items()}
+        for arch, forms in contents.items()
+    }
+    entries = {form.entry.name: manifest.signature(form.entry) for forms in contents.values() for form in forms}
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    system = platform.system() if target == "llvm" else ""
+    described = Manifest(tvmops.__version__, target, system, entries, kernels, checksums)
+    return {**files, manifest.NAME: described.text().encode()}

@@ -1,0 +1,86 @@
+"""Put a bundle in its folder, whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+
+from tvmops.errors import BadValueError
+from tvmops.runtime import jsonl, manifest
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _bundled_files(folder: Path) -> set[Path]:
+    """What an earlier build put there. Its files may be damaged, since building again is how that is mended."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        fields = json.loads(jsonl.read_text(folder / manifest.NAME))
+        if fields["kind"] == manifest.KIND:
+            return {Path(name) for name in (manifest.NAME, *fields["files"])}
+    return set()
+
+
+def check(folder: Path) -> None:
+    """Raise unless a bundle can take the place of `folder` with nothing else lost."""
+    if folder.exists():
+        if not folder.is_dir():
+            raise BadValueError(f"{folder} is a file; expected a new or empty folder, or an earlier bundle")
+        own = _bundled_files(folder)
+        own |= {parent for path in own for parent in path.parents}
+        for path in folder.rglob("*"):
+            if (name := path.relative_to(folder)) not in own:
+                raise BadValueError(
+                    f"{folder} holds {name}, which is not part of a readable bundle; "
+                    "expected a new or empty folder, or an earlier bundle and nothing else"
+                )
+        if folder.is_mount() or folder == Path.cwd():
+            what = "a mount point" if folder.is_mount() else "the current folder"
+            raise BadValueError(f"{folder} is {what}, which cannot be replaced in one step; name a folder inside it")
+    parent = next(path for path in folder.parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise BadValueError(f"cannot write {folder}: {parent} is not a folder that can be written")
+
+
+def _exchange(new: Path, folder: Path) -> None:
+    """Swap two folders: in one step on Linux, where the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename and rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
+        return
+    aside = new.with_suffix(".earlier")
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        folder.rename(aside)
+        try:
+            new.rename(folder)
+        except OSError:
+            aside.rename(folder)
+            raise
+        aside.rename(new)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def replace(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Make `folder` hold these files, by their paths within it."""
+    new = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
+    try:
+        for name, content in files.items():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            with (new / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        check(folder)
+        if folder.exists():
+            shutil.copymode(folder, new)
+            _exchange(new, folder)
+        else:
+            new.rename(folder)
+    finally:
+        shutil.rmtree(new, ignore_errors=True)

@@ -1,0 +1,71 @@
+// The C library of a bundle that tvmops $version built. Its manual explains each operator's parameters.
+//
+// Arrays are contiguous and row-major, aligned to their elements, and results overlap no input. float16 and bfloat16
+// are passed as their 16 bits. Functions named *_wide compute in float64. Any thread may call any function.
+//
+// A function's last argument is its workspace: at least the bytes that its *_workspace companion returns for the same
+// arguments, aligned to 8, or NULL to have it allocated. A companion that returns less than 0 returns a status.
+#ifndef TVMOPS_H
+#define TVMOPS_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// What the functions return. Except for TVMOPS_OUT_OF_MEMORY, a failure writes no result.
+enum tvmops_status {
+  TVMOPS_OK = 0,
+  TVMOPS_BAD_LABEL = 1,
+  TVMOPS_OUT_OF_MEMORY = -1,
+  TVMOPS_BAD_ARGUMENT = -2,
+  TVMOPS_NOT_BUILT = -3,
+  TVMOPS_WRONG_CPU = -4
+};
+
+// A sentence that explains a status.
+const char *tvmops_status_text(int32_t status);
+
+// The architecture whose kernels run on this CPU, or NULL if the library holds none.
+const char *tvmops_architecture(void);
+
+// The most threads for a call. 0 restores the default: TVMOPS_NUM_THREADS, or else the CPUs that the process may use.
+int32_t tvmops_set_num_threads(int32_t count);
+
+enum tvmops_type {
+  TVMOPS_CONSTANT = 0,
+$types
+};
+
+// A constant, or an array of any type that is broadcast. The shape that it is broadcast to is read as
+// [..., outer, outer_repeat, inner, inner_repeat], and the array as [outer, inner].
+typedef struct {
+  const void *address;
+  int64_t type;
+  double constant;
+  int64_t outer, outer_repeat, inner, inner_repeat;
+} tvmops_operand;
+
+// The same value everywhere.
+static inline tvmops_operand tvmops_constant(double value) {
+  tvmops_operand operand = {0, TVMOPS_CONSTANT, value, 1, 1, 1, 1};
+  return operand;
+}
+
+// Each of `count` values fills `repeat` positions in a row, and then they begin again: a value for each row, say.
+static inline tvmops_operand tvmops_repeated(const void *values, enum tvmops_type type, int64_t count, int64_t repeat) {
+  tvmops_operand operand = {values, type, 0, 1, 1, count, repeat};
+  return operand;
+}
+
+// `count` values: one for each position, or one for each column.
+static inline tvmops_operand tvmops_array(const void *values, enum tvmops_type type, int64_t count) {
+  return tvmops_repeated(values, type, count, 1);
+}
+$functions
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,68 @@
+"""How a C program calls an entry: the types and shapes of its arrays, as its compute reads and writes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tvmops.compiler.tracing import trace
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Map, Matmul, Reduce, Scalars
+from tvmops.runtime.spec import Entry, Form, KernelSpec
+from tvmops.schedules.fields import kind_of, name_of, reachable
+
+
+class Use(NamedTuple):
+    """What a kernel does with an array or an operand."""
+
+    dtype: str
+    #: The parameters that give its shape.
+    axes: tuple[str, ...]
+    written: bool
+    #: Whether its address may be null only when it is empty.
+    required: bool
+
+
+@functools.cache
+def uses(form: Form) -> dict[str, Use]:
+    """The arrays and operands that the kernel touches, by name."""
+    stores: dict[str, tuple[Field, tuple[str, ...], bool]] = {}
+    roots: list[Field] = []
+    for step in trace(KernelSpec(*form, "llvm", ""))[1]:
+        if isinstance(step, Matmul):
+            stores[step.name] = step.store, tuple(axis.name for axis in step.store.axes), True
+        elif isinstance(step, Scalars):
+            stores |= {name: (field, (), False) for name, field in step.stores.items()}
+        else:
+            assert isinstance(step, Map | Reduce)
+            axes = step.axes if isinstance(step, Map) else step.axes[::2]
+            stores |= {name: (field, tuple(a.name for a in axes), False) for name, field in step.stores.items()}
+            roots += step.sums if isinstance(step, Map) else ()
+    found = {}
+    for field in reachable([*roots, *(field for field, _, _ in stores.values())]):
+        if kind_of(field) in ("array", "operand", "table"):
+            shape = (f"{name_of(field)}_size",) if kind_of(field) == "table" else tuple(a.name for a in field.axes)
+            found[name_of(field)] = Use(field.dtype, shape, False, True)
+    return found | {name: Use(f.dtype, axes, True, must or name in found) for name, (f, axes, must) in stores.items()}
+
+
+class Function(NamedTuple):
+    """A function of the C library. It picks one of `variants` by its arguments."""
+
+    entry: Entry
+    dtype: str
+    precision: str
+
+    @property
+    def variants(self) -> list[Form]:
+        return [form for form in self.entry.forms("llvm") if form[:3] == self]
+
+    @property
+    def name(self) -> str:
+        return f"tvmops_{self.entry.operator}_{self.entry.step}_{self.dtype}{'_wide' * self.variants[0].is_wide}"
+
+
+def functions(forms: Iterable[Form]) -> list[Function]:
+    """The functions that run these kernels."""
+    return list(dict.fromkeys(Function(*form[:3]) for form in forms))

@@ -1,0 +1,104 @@
+"""What goes into a bundle: its architectures, its kernels and their knobs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from tvmops import dtypes, ops
+from tvmops.errors import BadValueError
+from tvmops.evaluation import replay
+from tvmops.frameworks import device
+from tvmops.runtime import buckets, host, tuned
+from tvmops.runtime.buckets import Bucket
+from tvmops.runtime.spec import Form, KernelSpec
+from tvmops.runtime.workloads import Workload
+
+_DEFAULTS = {
+    "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4"),
+    "aarch64": ("aarch64",),
+    "cuda": ("sm_75", "sm_80", "sm_90"),
+    "opencl": ("group256", "group256-nofp64"),
+}
+_ALIASES = {"amd64": "x86-64", "arm64": "aarch64", "x86-64-v1": "x86-64"}
+#: LLVM's names for the flags of `host.x86_levels`, where they differ from those of Linux.
+_FLAGS = {"sahf": "lahf_lm", "sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm"}
+
+
+def _instruction_set(given: str) -> str:
+    """The best instruction set that a CPU runs, by its name in LLVM. The loader can check those, and nothing finer."""
+    import tvm
+    from tvm.target import codegen
+
+    if given == "native":
+        return host.architectures()[-1]
+    name = given.replace("x86_64", "x86-64")
+    if (name := _ALIASES.get(name, name)) in ("x86-64", "aarch64"):
+        return name
+    x86, arm = ({"kind": "llvm", "mtriple": f"{machine}-linux-gnu"} for machine in ("x86_64", "aarch64"))
+    x86_names, arm_names = ([*map(str, codegen.llvm_get_cpu_archlist(tvm.target.Target(one)))] for one in (x86, arm))
+    if name in x86_names:
+        features = codegen.llvm_get_cpu_features(tvm.target.Target({**x86, "mcpu": name}))
+        return host.x86_levels(" ".join(_FLAGS.get(str(feature), str(feature)) for feature in features))[-1]
+    if name in arm_names:
+        return "aarch64"
+    close = "".join(f", such as {one}" for one in difflib.get_close_matches(name, x86_names + arm_names, 1))
+    expected = f"x86-64, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, native or LLVM's name of a CPU{close}"
+    raise BadValueError(f"the architecture is {given!r}; expected {expected}")
+
+
+def architecture(target: str, given: str) -> str:
+    """The architecture that a user's name stands for."""
+    from tvmops.schedules.gpu.machine import machine_of
+
+    name = given.strip().lower()
+    if target == "llvm":
+        return _instruction_set(name)
+    machine_of(target, name)
+    return name
+
+
+def default_architectures(target: str) -> tuple[str, ...]:
+    """Enough to run on any device of the target; for llvm, on any of this machine's family."""
+    return _DEFAULTS[host.architectures()[0] if target == "llvm" else target]
+
+
+def _with_shared(forms: Iterable[Form], target: str) -> list[Form]:
+    """Any call on a device may meet an array that needs another layout or type."""
+    return list(dict.fromkeys([*forms, *(form for entry in device.ENTRIES for form in entry.forms(target))]))
+
+
+def for_operators(operators: Sequence[str], types: Sequence[str], target: str) -> dict[Form, None]:
+    """Every kernel that calls of these operators on these types can need. None stands for any size."""
+    entries = [entry for name in operators for entry in ops.catalogue()[name].entries]
+    forms = (f for entry in entries for f in entry.forms(target) if f.dtype in (*types, *entry.intermediate_types))
+    return dict.fromkeys(_with_shared(forms, target))
+
+
+def for_workloads(
+    workloads: Sequence[Workload], operators: Sequence[str], types: Sequence[str], target: str
+) -> dict[Form, list[dict[str, int]] | None]:
+    """The kernels that the workloads of these operators and types launch, each with the sizes of its launches."""
+    found: dict[Form, list[dict[str, int]]] = {}
+    for workload in replay.select(workloads, operators, types, target):
+        # A second backward pass may take another kernel than the first.
+        for form, sizes in replay.rehearse(workload, target, backward_passes=2):
+            found.setdefault(form, []).append(dict(sizes))
+    if not found:
+        limits = "" if set(types) == set(dtypes.FLOATS) else f" in {', '.join(types)}"
+        raise BadValueError(f"no workload calls {', '.join(operators)}{limits}")
+    return {form: found.get(form) for form in _with_shared(found, target)}
+
+
+def specs(form: Form, sizes: list[dict[str, int]] | None, target: str, arch: str) -> list[tuple[Bucket, KernelSpec]]:
+    """The kernels of `form`: one for each tuned bucket that holds one of `sizes`, and last the default."""
+    is_indirect = form.entry.is_shared or form.dtype in form.entry.intermediate_types
+    if arch.endswith("-nofp64") and form.dtype == "float64" and not is_indirect:
+        return []
+    is_own = target == "llvm" and arch == host.architectures()[-1]
+    known = tuned.choices(form, target, arch, host.cpu_name() if is_own else None, tuned.declared_now)
+    return [
+        (bucket, KernelSpec(*form, target, arch, knobs))
+        for bucket, knobs in known
+        if sizes is None or any(buckets.holds(bucket, launch) for launch in sizes)
+    ]

@@ -1,0 +1,71 @@
+"""``tvmops compile``."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from tvmops.aot import build, folder, selection
+from tvmops.cli import common
+from tvmops.compiler import toolchain
+from tvmops.runtime import host, jit, workloads
+
+
+def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
+    found = {name: selection.architecture(target, name) for text in names for name in text.split(",")}
+    for name, arch in found.items():
+        if name.strip().lower() != arch:
+            click.echo(f"{name} runs the code of {arch}.", err=True)
+    archs = list(dict.fromkeys(found.values())) or list(selection.default_architectures(target))
+    for arch in archs if target == "llvm" else ():
+        toolchain.require(host.family(arch))
+    return archs
+
+
+@click.command("compile")
+@common.operators_argument
+@common.target_option
+@click.option(
+    "--arch",
+    "arch_names",
+    multiple=True,
+    help="Such as x86-64-v3, aarch64, znver4 or sm_80. May be repeated.  [default: a portable set]",
+)
+@common.dtypes_option
+@common.workloads_option
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
+def command(
+    operators: list[str],
+    target: str,
+    arch_names: tuple[str, ...],
+    types: list[str],
+    workload_files: tuple[Path, ...],
+    output: Path,
+) -> None:
+    """Build a bundle: kernels for any shape, which run without TVM or a C compiler.
+
+    With no operator named it builds them all. An earlier bundle in the folder stays whole until the new one is.
+    """
+    jit.require_tvm("tvmops compile")
+    destination = output.expanduser().resolve()
+    folder.check(destination)
+    listed = [workload for path in workload_files for workload in workloads.read(path)]
+    wanted = (
+        selection.for_workloads(listed, operators, types, target)
+        if listed
+        else selection.for_operators(operators, types, target)
+    )
+    contents = {
+        arch: {form: found for form, sizes in wanted.items() if (found := selection.specs(form, sizes, target, arch))}
+        for arch in _architectures(target, arch_names)
+    }
+    specs = list(dict.fromkeys(spec for forms in contents.values() for each in forms.values() for _, spec in each))
+    jobs = {f"{spec.name}{f' {dict(spec.knobs)}' if spec.knobs else ''}": (spec,) for spec in specs}
+    compiled = dict(zip(specs, common.run_jobs(build.compile_kernel, jobs, min(host.usable_cpus(), 32)), strict=True))
+    files = build.assemble(target, contents, compiled)
+    folder.replace(destination, files)
+    size = sum(map(len, files.values())) / 1e6
+    click.echo(f"Built {len(specs)} kernels for {', '.join(contents)} in {output} ({size:.1f} MB).")
+    click.echo(f"Use them with TVMOPS_BUNDLE={shlex.quote(str(destination))}, or with tvmops.load_bundle.")

@@ -1,0 +1,199 @@
+"""Run a workload through the public functions, as its program would, without that program's framework."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvmops import dtypes, ops
+from tvmops.errors import BadTypeError, BadValueError
+from tvmops.evaluation.suite import Values
+from tvmops.frameworks import device, ndarray
+from tvmops.frameworks.array import Array, Shape
+from tvmops.frameworks.call import Call, Inputs
+from tvmops.runtime import kernels, places
+from tvmops.runtime.places import Allocation, Place, Pointer, Stream
+from tvmops.runtime.spec import Form, Kernel
+from tvmops.runtime.workloads import Shaped, Workload
+
+
+class _Framework:
+    """Its arrays are `Array` objects themselves, and its autograd hands the backward pass to the caller."""
+
+    view = staticmethod(ndarray.view)
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        array = device.scratch(like.place, shape, dtype)
+        array.framework = self
+        return array
+
+    def result(self, array: Array) -> Array:
+        return array
+
+    def mark_written(self, array: Array) -> None:
+        """There is no record of writes."""
+
+    def record(self, call: Call, inputs: Inputs) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
+        needs = [True] * call.differentiable
+        return call.forward(inputs, None, True), lambda upstream: call.backward(upstream, lambda: inputs, needs)
+
+
+_FRAMEWORK = _Framework()
+
+
+def put(place: Place, values: Values) -> Array:
+    """`values`, which are contiguous or the transpose of that, in `place`."""
+    if not isinstance(place, Stream):
+        return ndarray.wrap(values, _FRAMEWORK)
+    memory = place.upload(values.ctypes.data, values.nbytes) if values.size else Allocation(Pointer(None, 0), None)
+    return device.DeviceArray(
+        _FRAMEWORK, memory, values.shape, values.dtype.name, place, memory.pointer, values.strides
+    )
+
+
+def get(array: Array) -> Values:
+    """The values of a result."""
+    if array.place is not places.HOST:
+        array, on_device = ndarray.empty(array.shape, array.dtype), array
+        device.download(on_device, array)
+    return array.view()
+
+
+@functools.cache
+def _functions() -> dict[str, tuple[ops.Operator, Callable[..., Any]]]:
+    return {function.__name__: (each, function) for each in ops.catalogue().values() for function in each.functions}
+
+
+def resolve(workload: Workload) -> tuple[ops.Operator, Callable[..., Any]]:
+    """The operator and the function of a workload whose arguments are the function's."""
+    if workload.function not in _functions():
+        raise BadValueError(f'"call" is {workload.function!r:.60}; expected one of {", ".join(_functions())}')
+    operator, function = _functions()[workload.function]
+    parameters = {
+        name: p for name, p in inspect.signature(function).parameters.items() if name not in ("target", "out")
+    }
+    for name, value in workload.arguments.items():
+        if name not in parameters:
+            raise BadValueError(f"{workload.function} takes no {name!r:.40}; expected one of {', '.join(parameters)}")
+        if parameters[name].annotation != "Any":
+            if isinstance(value, Shaped):
+                raise BadTypeError(f"{name} is an array; expected its value")
+        elif not (value is None or isinstance(value, Shaped) or type(value) in (int, float)):
+            raise BadTypeError(f'{name} is {value!r:.40}; expected a type and a shape, such as "float32[64, 80]"')
+    if missing := [name for name, p in parameters.items() if p.default is p.empty and name not in workload.arguments]:
+        raise BadValueError(f"{workload.function} needs {' and '.join(missing)}")
+    return operator, function
+
+
+class Replay:
+    """A workload with its arrays in `place`. `make` gives the values of an array by its name, or None to leave it out.
+
+    The upstream gradient of a backward pass is made as ``grad_output``.
+    """
+
+    def __init__(self, workload: Workload, place: Place, make: Callable[[str, Shaped], Values | None]) -> None:
+        self._place, self._make = place, make
+        self.operator, self.function = resolve(workload)
+        made = {n: make(n, value) if isinstance(value, Shaped) else value for n, value in workload.arguments.items()}
+        #: The arguments, and after a run the upstream gradient, as NumPy arrays.
+        self.values = {n: value for n, value in made.items() if value is not None or workload.arguments[n] is None}
+        self._arguments = {n: put(place, v) if isinstance(v, np.ndarray) else v for n, v in self.values.items()}
+        first = self._arguments[next(iter(inspect.signature(self.function).parameters))]
+        self.has_backward = False
+        if workload.gradient and self.function is self.operator.functions[0] and isinstance(first, Array):
+            self.has_backward = first.tracked = True
+        self._upstream: Array | None = None
+
+    def run(self, backward_passes: int = 1) -> list[Array | None]:
+        """The function's results, and then the gradients of a backward pass."""
+        returned = self.function(**self._arguments)
+        if not self.has_backward:
+            return list(returned) if isinstance(returned, tuple) else [returned]
+        result, backward = returned
+        if self._upstream is None:
+            values = self.values["grad_output"] = self._make("grad_output", Shaped(result.dtype, result.shape))
+            assert values is not None
+            self._upstream = put(self._place, values)
+        return [result, *[backward(self._upstream) for _ in range(backward_passes)][-1]]
+
+
+class _Nowhere(Stream):
+    """A device that is not there. It has no memory, and only intercepted kernels can run on it."""
+
+    def __init__(self, target: str) -> None:
+        self.target, self.name, self.has_float64 = target, f"a {target} device", True
+        self.device = self  # type: ignore[assignment]
+
+    def allocate(self, size: int) -> Allocation:
+        return Allocation(Pointer(object(), 0), None)
+
+    def upload(self, address: int, size: int) -> Allocation:
+        return self.allocate(size)
+
+    def download(self, source: Pointer, address: int, size: int) -> None:
+        raise AssertionError("a rehearsal has no results")
+
+    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        raise AssertionError("a rehearsal runs no kernel")
+
+    def finish(self) -> None:
+        """There is no work to wait for."""
+
+
+class Launched(NamedTuple):
+    """One run of an entry."""
+
+    form: Form
+    sizes: Mapping[str, int]
+
+    @staticmethod
+    def of(form: Form, slots: Sequence[Any]) -> Launched:
+        """From the arguments of its kernel."""
+        return Launched(form, dict(zip(form.entry.sizes, slots[isinstance(slots[0], Stream) :], strict=False)))
+
+
+def _blank(name: str, array: Shaped) -> Values:
+    # Pages of zeros that nothing touches take no memory. An upstream gradient of 1 would skip a kernel.
+    order = "F" if array.transposed else "C"
+    values: Values = np.zeros(array.shape, dtypes.NUMPY[array.dtype], order)  # type: ignore[call-overload]
+    if name == "grad_output" and not array.shape:
+        values[...] = 2
+    return values
+
+
+def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[Launched]:
+    """The launches that a workload makes on `target`. This needs no device and runs no kernel, but checks the call."""
+    launched: list[Launched] = []
+
+    def supply(form: Form, _: kernels.Device) -> Kernel:
+        def kernel(*slots: Any) -> int:
+            launched.append(Launched.of(form, slots))
+            return 0
+
+        return kernel
+
+    place = f"{workload.origin}: " if workload.origin else ""
+    try:
+        with kernels.intercepted(supply):
+            Replay(workload, places.HOST if target == "llvm" else _Nowhere(target), _blank).run(backward_passes)
+    except (BadTypeError, BadValueError) as error:
+        raise type(error)(f"{place}{error}") from None
+    except MemoryError:
+        raise BadValueError(f"{place}the arrays are larger than this machine's memory; expected smaller ones") from None
+    return launched
+
+
+def select(
+    workloads: Sequence[Workload], operators: Sequence[str], types: Sequence[str], target: str
+) -> list[Workload]:
+    """The workloads that call one of these operators on one of these types."""
+
+    def is_wanted(workload: Workload) -> bool:
+        first = next((form for form, _ in rehearse(workload, target) if not form.entry.is_shared), None)
+        return first is not None and first.entry.operator in operators and first.dtype in types
+
+    return list(filter(is_wanted, workloads))

@@ -1,0 +1,116 @@
+"""``TVMOPS_RECORD``: add each distinct call of a program to a workload file."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import functools
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from tvmops import dtypes, frameworks
+from tvmops.errors import BadValueError
+from tvmops.frameworks.array import Array, row_major
+from tvmops.runtime import jsonl, kernels
+from tvmops.runtime.spec import Form, Kernel
+from tvmops.runtime.workloads import Shaped, Workload
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: A detector has other rows at every step. This many shapes stand for all that differ by less than a factor of two.
+SIMILAR_SHAPES = 16
+
+_seen: dict[object, set[object]] = collections.defaultdict(set)
+_unwritable: set[Path] = set()
+
+
+def _shaped(array: Array) -> Shaped:
+    transposed = array.address is None and array.strides[::-1] == row_major(
+        array.shape[::-1], dtypes.ITEMSIZE[array.dtype]
+    )
+    return Shaped(array.dtype, array.shape, transposed and len(array.shape) > 1)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload:
+    """The workload of a call that has succeeded. A parameter takes arrays if it is annotated as ``Any``."""
+    arguments, gradient, converted = {}, False, frameworks.conversions.get() or {}
+    for name, value in given.items():
+        if name in ("target", "out"):
+            continue
+        if function.__annotations__[name] == "Any" and not (value is None or type(value) in (int, float)):
+            array = frameworks.wrap(function.__name__, name, value)
+            arguments[name] = _shaped(array)._replace(dtype=converted.get(id(value), array.dtype))
+            gradient = gradient or array.tracked
+        else:
+            arguments[name] = _plain(value)
+    return Workload(function.__name__, arguments, gradient)
+
+
+def _is_new(function: Callable[..., Any], workload: Workload, forms: frozenset[Form]) -> bool:
+    """A number such as a normalizer may change at every step, so it counts only by the kernels that it selects."""
+    arrays = {name: value for name, value in workload.arguments.items() if isinstance(value, Shaped)}
+    options = {n: v for n, v in workload.arguments.items() if function.__annotations__[n] not in ("Any", "float")}
+    similar = {name: (a.dtype, a.transposed, math.prod(a.shape).bit_length()) for name, a in arrays.items()}
+    shapes = _seen[workload.function, workload.gradient, forms, frozenset((options | similar).items())]
+    if len(shapes) >= SIMILAR_SHAPES or (key := frozenset(arrays.items())) in shapes:
+        return False
+    shapes.add(key)
+    return True
+
+
+def _add(path: Path, line: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with jsonl.locked(path) as file:
+            present = [text for _, text in jsonl.lines(path)]
+            if present and '"call"' not in present[0].lower():
+                raise BadValueError("it holds something other than workloads")
+            if line not in present:
+                jsonl.append(file, line)
+    except (OSError, BadValueError) as error:
+        if path not in _unwritable:
+            _unwritable.add(path)
+            warnings.warn(f"TVMOPS_RECORD: calls cannot be added to {path}: {error}", RuntimeWarning, stacklevel=4)
+
+
+def recorded(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, which records its calls if ``TVMOPS_RECORD`` is set now. Otherwise calls pay nothing."""
+    if not (chosen := os.environ.get("TVMOPS_RECORD", "").strip()):
+        return function
+    path, signature = Path(chosen).expanduser().absolute(), inspect.signature(function)
+
+    def watched(*arguments: P.args, **options: P.kwargs) -> T:
+        forms: set[Form] = set()
+
+        def note(form: Form, device: kernels.Device) -> Kernel:
+            forms.add(form)
+            return kernels.usual(form, device)
+
+        kernels.interceptor.set(note)
+        frameworks.conversions.set({})
+        result = function(*arguments, **options)
+        workload = describe(function, signature.bind(*arguments, **options).arguments)
+        if _is_new(function, workload, frozenset(forms)):
+            _add(path, workload.line())
+        return result
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        # A call that is already intercepted is a replay, and not the program's own.
+        if kernels.interceptor.get():
+            return function(*arguments, **options)
+        return contextvars.copy_context().run(watched, *arguments, **options)
+
+    return call

@@ -1,0 +1,148 @@
+"""The bundles that this process takes kernels from."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+from tvmops.errors import BadTypeError, BadValueError, SetupError
+from tvmops.runtime import host, manifest
+from tvmops.runtime.buckets import Bucket
+from tvmops.runtime.spec import Form
+
+
+class Code(Protocol):
+    """A kernel that was built elsewhere."""
+
+    def artifact(self) -> bytes:
+        """For a GPU: the bytes of its `Artifact`."""
+
+    def function(self) -> tuple[Callable[[bytes], int], ctypes.CDLL]:
+        """For a CPU: the function that runs its plan, and a library with the launcher for it."""
+
+
+class Bundle:
+    """A folder that ``tvmops compile`` built, whose files match its manifest."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, manifest.read(folder)
+        self.libraries: dict[str, ctypes.CDLL] = {}
+        for name in self.manifest.files:
+            self.open(name).close()
+
+    def open(self, name: str) -> IO[bytes]:
+        """One of its files, checked."""
+        path = self.folder / name
+        try:
+            file = path.open("rb")
+        except OSError as error:
+            raise BadValueError(f"{path} cannot be read ({error.strerror}), and its bundle needs it") from None
+        if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files.get(name):
+            file.close()
+            raise BadValueError(f"{path} is truncated or altered, as it does not match the checksum in its manifest")
+        file.seek(0)
+        return file
+
+    def best_for_cpu(self) -> str:
+        """The architecture that this CPU uses, of an llvm bundle."""
+        runs, held = host.architectures()[::-1], self.manifest.kernels
+        if self.manifest.system != platform.system():
+            raise SetupError(f"{self.folder} was built for {self.manifest.system}, and this is {platform.system()}")
+        if not (arch := next((arch for arch in runs if arch in held), None)):
+            raise SetupError(
+                f"{self.folder} holds code for {', '.join(held)}, and this CPU runs only {', '.join(runs)}; "
+                f"build it again with --arch {runs[0]}"
+            )
+        return arch
+
+    def link(self) -> None:
+        """Load an llvm bundle's library, which then outlasts any change to the folder."""
+        kernels = self.manifest.kernels[self.best_for_cpu()]
+        for name in {choice.file for choices in kernels.values() for choice in choices}:
+            with self.open(name) as file:
+                # The loader answers a name that it has seen with the library of that time, so each gets a name of
+                # its own: that of a descriptor which stays open.
+                own = Path(f"/proc/self/fd/{os.dup(file.fileno())}")
+                try:
+                    self.libraries[name] = ctypes.CDLL(str(own if own.exists() else self.folder / name))
+                except OSError as error:
+                    cause = str(error).replace(f"{own}: ", "").replace(str(own), name)
+                    raise SetupError(f"{self.folder / name} cannot be loaded here: {cause}") from None
+
+
+class _Bundled(NamedTuple):
+    bundle: Bundle
+    choice: manifest.Choice
+
+    def artifact(self) -> bytes:
+        with self.bundle.open(self.choice.file) as file:
+            return file.read()
+
+    def function(self) -> tuple[Callable[[bytes], int], ctypes.CDLL]:
+        library = self.bundle.libraries[self.choice.file]
+        return library[self.choice.symbol], library
+
+
+def _load(path: str | os.PathLike[str]) -> Bundle:
+    bundle = Bundle(Path(path).expanduser().absolute())
+    if bundle.manifest.target == "llvm":
+        bundle.link()
+    return bundle
+
+
+_added: list[Bundle] = []
+
+
+@functools.cache
+def _named(paths: str) -> list[Bundle]:
+    try:
+        return [_load(path.strip()) for path in paths.split(os.pathsep) if path.strip()]
+    except (BadValueError, SetupError) as error:
+        raise type(error)(f"TVMOPS_BUNDLE: {error}") from None
+
+
+def add(path: str | os.PathLike[str]) -> None:
+    """Put a bundle ahead of the others. It replaces an earlier one from the same folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"load_bundle: path is {type(path).__name__} {path!r:.40}; expected the name of a folder")
+    bundle = _load(path)
+    _added[:] = [bundle, *(other for other in _added if other.folder != bundle.folder)]
+
+
+def active() -> list[Bundle]:
+    """Those from `add`, and then those that ``TVMOPS_BUNDLE`` lists."""
+    return [*_added, *_named(os.environ.get("TVMOPS_BUNDLE", ""))]
+
+
+def _fits(bundle: Bundle, form: Form) -> bool:
+    return bundle.manifest.entries.get(form.entry.name) == manifest.signature(form.entry)
+
+
+def find(form: Form, target: str, archs: Sequence[str]) -> list[tuple[Bucket, Code]]:
+    """The choices of the first bundle that has the kernel for one of `archs`, for the best of those."""
+    for bundle in active():
+        if bundle.manifest.target == target and _fits(bundle, form):
+            for arch in archs:
+                if choices := bundle.manifest.kernels.get(arch, {}).get(form.name):
+                    return [(choice.bucket, _Bundled(bundle, choice)) for choice in choices]
+    return []
+
+
+def summary(form: Form, target: str) -> str:
+    """Why `find` gave nothing."""
+    reasons = []
+    for bundle in active():
+        archs = [arch for arch, kernels in bundle.manifest.kernels.items() if form.name in kernels]
+        if bundle.manifest.target != target:
+            reasons.append(f"{bundle.folder} is for {bundle.manifest.target}")
+        elif archs and not _fits(bundle, form):
+            reasons.append(f"{bundle.folder} has it with the signature of tvmops {bundle.manifest.tvmops}")
+        else:
+            reasons.append(f"{bundle.folder} " + (f"has it only for {', '.join(archs)}" if archs else "lacks it"))
+    return ", ".join(reasons) or "no bundle is loaded"

@@ -1,0 +1,135 @@
+"""Tuning logs. The manual describes their format. A record is only ever data."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvmops.errors import BadValueError
+from tvmops.runtime import buckets, jsonl
+
+FORMAT = 1
+#: What came of trying a candidate.
+TRIALS = ("ok", "wrong", "crash", "hang", "invalid")
+#: What came of timing the best candidates again. Calls use the knobs of the latest that was adopted.
+VERDICTS = ("adopted", "kept")
+
+
+class Identity(NamedTuple):
+    """What a time was measured on."""
+
+    target: str
+    model: str
+    arch: str
+    #: Of a CPU, and else 0. The choice of knobs ignores it, so that results do not depend on the thread count.
+    threads: int
+
+    def text(self) -> str:
+        return f"{self.model}, {self.target} {self.arch}" + (f", {self.threads} threads" if self.threads else "")
+
+
+class Record(NamedTuple):
+    """One line of a log."""
+
+    date: str
+    device: Identity
+    #: The name of a `Form`, and the sizes of the launch that was measured.
+    kernel: str
+    sizes: dict[str, int]
+    outcome: str
+    #: The candidate's time, and that of the default knobs, taken in turns with it.
+    seconds: float | None
+    default_seconds: float | None
+    knobs: dict[str, int]
+    #: The call that made the launch, as a workload file holds it.
+    workload: dict[str, Any]
+    detail: str = ""
+
+    @property
+    def bucket(self) -> buckets.Bucket:
+        return buckets.bucket_of(self.sizes)
+
+    @property
+    def time(self) -> float:
+        """`date`, for comparing."""
+        return datetime.fromisoformat(self.date).timestamp()
+
+    @property
+    def ratio(self) -> float:
+        """The time as a share of the default's."""
+        return self.seconds / self.default_seconds if self.seconds and self.default_seconds else math.inf
+
+    def line(self) -> str:
+        fields = {"format": FORMAT, **self._asdict(), "device": self.device._asdict()}
+        return json.dumps({name: value for name, value in fields.items() if value not in (None, "")})
+
+
+def _get(fields: dict[str, Any], name: str, kind: type, expected: str) -> Any:
+    if type(value := fields.get(name)) is not kind:
+        raise BadValueError(f'"{name}" is {"missing" if value is None else repr(value)[:40]}; expected {expected}')
+    return value
+
+
+def _integers(fields: dict[str, Any], name: str) -> dict[str, int]:
+    given = _get(fields, name, dict, "an object")
+    if not all(type(value) is int and 0 <= value < 2**63 for value in given.values()):
+        raise BadValueError(f'"{name}" is {given!r:.60}; expected whole numbers that are not negative')
+    return dict(given)
+
+
+def _seconds(fields: dict[str, Any], name: str) -> float | None:
+    value = fields.get(name)
+    if value is not None and not (type(value) in (int, float) and 1e-12 < value < 1e12):
+        raise BadValueError(f'"{name}" is {value!r:.40}; expected a time above 0')
+    return value
+
+
+def parse(text: str) -> Record:
+    """The record on a line. Keys that it does not know are ignored. The errors leave out the place."""
+    fields = jsonl.parse(text)
+    jsonl.check_format(fields.get("format"), FORMAT)
+    device, date = _get(fields, "device", dict, "an object"), _get(fields, "date", str, "a date").strip()
+    target, model, arch = (_get(device, name, str, "a name").strip() for name in ("target", "model", "arch"))
+    kernel, outcome = (_get(fields, name, str, "a name").strip().lower() for name in ("kernel", "outcome"))
+    if outcome not in (*TRIALS, *VERDICTS):
+        raise BadValueError(f'"outcome" is {outcome!r:.40}; expected one of {", ".join((*TRIALS, *VERDICTS))}')
+    try:
+        datetime.fromisoformat(date).timestamp()
+    except (ValueError, OverflowError):
+        raise BadValueError(f'"date" is {date!r:.40}; expected one such as 2026-01-31T12:00:00Z') from None
+    return Record(
+        date,
+        Identity(target.lower(), model, arch.lower(), _get(device, "threads", int, "a whole number")),
+        kernel,
+        _integers(fields, "sizes"),
+        outcome,
+        _seconds(fields, "seconds"),
+        _seconds(fields, "default_seconds"),
+        _integers(fields, "knobs"),
+        _get(fields, "workload", dict, "an object"),
+        str(fields.get("detail", "")),
+    )
+
+
+def scan(path: Path) -> Iterator[tuple[str, Record | None]]:
+    """Each line with its record, or with None if it is torn or malformed. One warning tells of those."""
+    problems = []
+    for place, text in jsonl.lines(path):
+        try:
+            yield text, parse(text)
+        except BadValueError as error:
+            problems.append(f"{place}: {error}")
+            yield text, None
+    if problems:
+        others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
+        warnings.warn(f"tvmops skips a line of a tuning log{others}: {problems[0]}", RuntimeWarning, stacklevel=2)
+
+
+def read(paths: Iterable[Path]) -> list[Record]:
+    """The records of some logs, the oldest first."""
+    return sorted((record for path in paths for _, record in scan(path) if record), key=lambda record: record.time)

@@ -1,0 +1,128 @@
+"""Which knobs a kernel gets: those of the user's logs, then of the shipped logs, then the template's defaults."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tvmops.errors import BadValueError
+from tvmops.runtime import jit, records
+from tvmops.runtime.buckets import Bucket
+from tvmops.runtime.records import Record
+from tvmops.runtime.spec import Form, KernelSpec, Knobs
+
+SHIPPED = Path(__file__).parent.parent / "tuning_logs"
+
+
+class Knob(NamedTuple):
+    """One choice that a template leaves open. Every value gives right results, with any values of the other knobs."""
+
+    name: str
+    default: int
+    choices: tuple[int, ...]
+    #: Whether it adds code for rows of one width, which is the entry's second size. Others take the general code.
+    is_width: bool = False
+
+
+def fit(declared: Sequence[Knob], given: Mapping[str, int]) -> Knobs | None:
+    """Those of `given` that differ from their defaults, or None if one of them is not on offer."""
+    by_name = {knob.name: knob for knob in declared}
+    if not all(name in by_name and value in by_name[name].choices for name, value in given.items()):
+        return None
+    return tuple(sorted((name, value) for name, value in given.items() if value != by_name[name].default))
+
+
+def declared_now(spec: KernelSpec) -> tuple[Knob, ...]:
+    """The knobs of a kernel, from the compiler."""
+    from tvmops.compiler import tracing
+
+    return tracing.knobs(spec)
+
+
+def _declared(spec: KernelSpec) -> tuple[Knob, ...]:
+    """The same through the cache, so that a warm process never imports the compiler."""
+    stored = jit.fetch(
+        f"{spec.name}.knobs", spec, lambda: json.dumps(declared_now(spec)).encode(), Path.read_bytes, ".json"
+    )
+    return tuple(Knob(name, default, tuple(choices), width) for name, default, choices, width in json.loads(stored))
+
+
+def own_log() -> Path:
+    """The user's own log. It is not in the cache's folder, so clearing that costs no tuning."""
+    import platformdirs
+
+    return platformdirs.user_data_path("tvmops", appauthor=False) / "tuning.jsonl"
+
+
+def _listed() -> list[Path]:
+    paths = [Path(text.strip()) for text in os.environ.get("TVMOPS_TUNING_LOGS", "").split(os.pathsep) if text.strip()]
+    folders = [path.expanduser() for path in paths]
+    return [file for path in folders for file in (sorted(path.glob("*.jsonl")) if path.is_dir() else [path])]
+
+
+def user_logs() -> list[Path]:
+    """The user's own log if there is one, and those that ``TVMOPS_TUNING_LOGS`` lists."""
+    own = own_log()
+    return list(dict.fromkeys([*([own] if os.path.exists(own) else []), *_listed()]))  # noqa: PTH110
+
+
+def shipped_logs() -> list[Path]:
+    """The logs that come with tvmops."""
+    return sorted(SHIPPED.glob("*.jsonl"))
+
+
+def _adopted(paths: Iterable[Path]) -> list[Record]:
+    found = []
+    for path in paths:
+        try:
+            found += [record for record in records.read([path]) if record.outcome == "adopted"]
+        except BadValueError as error:
+            warnings.warn(f"tvmops goes on without a tuning log: {error}", RuntimeWarning, stacklevel=2)
+    return found
+
+
+@functools.cache
+def _sources() -> tuple[list[Record], list[Record]]:
+    return _adopted(user_logs()), _adopted(shipped_logs())
+
+
+def forget() -> None:
+    """Read the logs again when they are next needed."""
+    _sources.cache_clear()
+
+
+def _ranked(form: Form, target: str, arch: str, model: str | None, further: Iterable[Record]) -> list[Record]:
+    """The records that apply, the most trusted first. A `model` of None stands for any device of the architecture."""
+
+    def latest(source: Iterable[Record], any_model: bool) -> list[Record]:
+        wanted = (form.name, "adopted", target, arch, set(form.entry.sizes))
+        found = [r for r in source if (r.kernel, r.outcome, r.device.target, r.device.arch, set(r.sizes)) == wanted]
+        return sorted((r for r in found if any_model or r.device.model == model), key=lambda r: r.time)[::-1]
+
+    own, shipped = _sources()
+    # An OpenCL architecture tells only a device's limits, and nothing of its kind.
+    family = [] if target == "opencl" else latest(shipped, True)
+    return [*latest([*own, *further], model is None), *latest(shipped, False), *family]
+
+
+def choices(
+    form: Form,
+    target: str,
+    arch: str,
+    model: str | None,
+    declare: Callable[[KernelSpec], Sequence[Knob]] = _declared,
+    further: Iterable[Record] = (),
+) -> list[tuple[Bucket, Knobs]]:
+    """The knobs of each tuned bucket, and last the defaults. Records that do not fit the template are passed over."""
+    chosen: dict[Bucket, Knobs] = {}
+    if jit.has_tvm() and (ranked := _ranked(form, target, arch, model, further)):
+        declared = declare(KernelSpec(*form, target, arch))
+        for record in ranked:
+            if (knobs := fit(declared, record.knobs)) is not None:
+                chosen.setdefault(record.bucket, knobs)
+    return [*((bucket, knobs) for bucket, knobs in chosen.items() if knobs), ((), ())]

@@ -1,0 +1,118 @@
+"""Workload files: the calls that a program makes, with the type and shape of each array in place of its values."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvmops import dtypes
+from tvmops.errors import BadValueError
+from tvmops.runtime import jsonl
+
+FORMAT = 1
+MOST_AXES, MOST_ELEMENTS = 32, 1 << 36
+_ARRAY = re.compile(r"(\w+)\s*\[([^\]]*)\]\s*(\.t)?")
+_EXAMPLE = '"float32[64, 80]"'
+
+
+class Shaped(NamedTuple):
+    """An array without its values."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    #: Whether it is the transpose of a contiguous array.
+    transposed: bool = False
+
+    def text(self) -> str:
+        stored = self.shape[::-1] if self.transposed else self.shape
+        return f"{self.dtype}[{', '.join(map(str, stored))}]{'.T' * self.transposed}"
+
+
+def _shaped(name: str, dtype: str, lengths: str, transposed: str | None) -> Shaped:
+    if dtype not in dtypes.ALL:
+        raise BadValueError(f"{name} has the type {dtype!r:.40}; expected one of {', '.join(dtypes.ALL)}")
+    parts = [part.strip() for part in lengths.split(",")] if lengths.strip() else []
+    # A leading zero is refused, as it shows a thousands separator: [50,000] is not 50 by 0.
+    if not all(re.fullmatch(r"0|[1-9](_?[0-9]){0,19}", part) for part in parts):
+        raise BadValueError(f"{name} has the shape [{lengths:.60}]; expected plain whole numbers, as in {_EXAMPLE}")
+    shape = tuple(map(int, parts))
+    if len(shape) > MOST_AXES or math.prod(max(length, 1) for length in shape) > MOST_ELEMENTS:
+        raise BadValueError(f"{name} is too large; expected at most {MOST_AXES} axes and {MOST_ELEMENTS:,} elements")
+    return Shaped(dtype, shape[::-1] if transposed else shape, bool(transposed))
+
+
+def _decoded(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        if not all(isinstance(item, int) for item in value):
+            raise BadValueError(f"{name} is {value!r:.40}; expected whole numbers, or an array such as {_EXAMPLE}")
+        return tuple(value)
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if match := _ARRAY.fullmatch(text):
+        return _shaped(name, match[1], match[2], match[3])
+    return float(text) if text in ("inf", "-inf", "nan") else text
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, Shaped):
+        return value.text()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call of a public function."""
+
+    function: str
+    #: By name: a `Shaped` for each array, and the value of each option.
+    arguments: dict[str, Any]
+    #: Whether autograd runs its backward pass too. The companions have none.
+    gradient: bool = True
+    #: How often it runs for each run of the others, which weighs it in a tuning job.
+    calls: float = 1
+    #: For messages: its file and line.
+    origin: str = field(default="", compare=False)
+
+    def fields(self) -> dict[str, Any]:
+        """The workload as JSON holds it."""
+        arguments = {name: _encoded(value) for name, value in self.arguments.items()}
+        calls = {} if self.calls == 1 else {"calls": self.calls}
+        return {"call": self.function, **arguments, "gradient": self.gradient, **calls}
+
+    def line(self) -> str:
+        return json.dumps({"format": FORMAT, **self.fields()})
+
+    @staticmethod
+    def from_fields(given: dict[str, Any], origin: str = "") -> Workload:
+        """Undo `fields`. The errors leave out the place."""
+        rest = dict(given)
+        jsonl.check_format(rest.pop("format", FORMAT), FORMAT)
+        function, gradient, calls = rest.pop("call", None), rest.pop("gradient", True), rest.pop("calls", 1)
+        if not isinstance(function, str):
+            came = "missing" if function is None else f"{function!r:.40}"
+            raise BadValueError(f'"call" is {came}; expected the name of a function, such as "p_norm"')
+        if not isinstance(gradient, bool):
+            raise BadValueError(f'"gradient" is {gradient!r:.40}; expected true or false')
+        if type(calls) not in (int, float) or not 0 < calls < 1e18:
+            raise BadValueError(f'"calls" is {calls!r:.40}; expected a number above 0')
+        arguments = {name: _decoded(name, value) for name, value in rest.items()}
+        return Workload(function.strip().lower(), arguments, gradient, calls, origin)
+
+
+def read(path: Path) -> list[Workload]:
+    """The distinct workloads of a file."""
+    found: dict[str, Workload] = {}
+    for place, text in jsonl.lines(path):
+        try:
+            workload = Workload.from_fields(jsonl.parse(text), place)
+        except BadValueError as error:
+            raise BadValueError(f"{place}: {error}") from None
+        found.setdefault(json.dumps(workload.fields(), sort_keys=True), workload)
+    if not found:
+        raise BadValueError(f"{path} holds no workload; expected a line for each call")
+    return list(found.values())

@@ -1,0 +1,85 @@
+"""A workload with realistic values and their reference, inside a measuring process."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops import dtypes
+from tvmops.evaluation import replay, suite
+from tvmops.evaluation.accuracy import Band
+from tvmops.evaluation.replay import Replay
+from tvmops.evaluation.suite import Exact, Values, stored
+from tvmops.frameworks.array import Array
+from tvmops.runtime.places import Place
+from tvmops.runtime.workloads import Shaped, Workload
+
+
+class Problem:
+    """It has two sets of values: one for checking and one for timing.
+
+    Memory is recycled, so a kernel that failed to write could pass on the results of the kernel before it. A run on
+    the timing values ahead of each check leaves only wrong ones there.
+    """
+
+    def __init__(self, workload: Workload, place: Place) -> None:
+        self._workload, self._place = workload, place
+        self._suite = suite.load(replay.resolve(workload)[0].name)
+        self.timed = Replay(workload, place, self._maker(0))
+        self._bands: dict[int, Band] = {}
+
+    def _maker(self, seed: int) -> Callable[[str, Shaped], Values | None]:
+        random = np.random.default_rng(seed)
+
+        def make(name: str, array: Shaped) -> Values | None:
+            values = self._suite.sample(random, name, {**self._workload.arguments, name: array})
+            # A kernel that scales in place is timed over and over, so its factor must not change the magnitudes.
+            values = np.array(-1) if name == "grad_output" and not array.shape and not seed else values
+            return (
+                None
+                if values is None
+                else np.asarray(stored(values, array.dtype), order="F" if array.transposed else "C")
+            )
+
+        return make
+
+    @functools.cached_property
+    def checked(self) -> Replay:
+        return Replay(self._workload, self._place, self._maker(1))
+
+    def _references(self) -> Sequence[Exact]:
+        """For each result of `Replay.run`."""
+        given, (function, gradient, *_) = dict(self.checked.values), self.checked.operator.functions
+        upstream: Any = given.pop("grad_output", None)
+        scale: Any
+        scale, _ = given.pop("grad_scale", 1.0), given.pop("needs", None)
+        if self.checked.function is gradient and not self._suite.gradient_reads_inputs:
+            return self._suite.reference_gradients(upstream, **given)
+        # The references take the function's first arguments by position.
+        required = [name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty]
+        arguments = [np.asarray(given.pop(name)) for name in required]
+        value = self._suite.reference(*arguments, **given)
+        if self.checked.function is function and upstream is None:
+            return [value]
+        upstream = suite.real(scale if upstream is None else upstream)
+        upstream = np.broadcast_to(upstream.reshape(()) if upstream.size == 1 else upstream, np.shape(value.value))
+        gradients = self._suite.reference_gradients(upstream, *arguments, **given)
+        return gradients if self.checked.function is gradient else [value, *gradients]
+
+    def fault(self, results: Sequence[Array | None]) -> str:
+        """What is wrong with the results of `checked`, or "" if they are within their bounds."""
+        got = {number: replay.get(result) for number, result in enumerate(results) if result is not None}
+        if not self._bands:
+            with np.errstate(all="ignore"):
+                exact = self._references()
+            for number, values in got.items():
+                dtype = values.dtype.name
+                self._bands[number] = Band(exact[number], dtypes.PRECISION[dtype], dtype)
+        for number, values in got.items():
+            if misses := self._bands[number].misses(values):
+                return f"{misses:,} of the {values.size:,} values of result {number + 1} are outside their bounds"
+        return ""

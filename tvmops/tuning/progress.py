@@ -1,0 +1,69 @@
+"""Show how a job is going, on standard error."""
+
+from __future__ import annotations
+
+from rich import progress
+from rich.console import Console
+
+from tvmops.runtime.records import TRIALS, Record
+from tvmops.tuning.tasks import Task
+
+#: Where the output is not a terminal: the most trials between two lines.
+_QUIET_TRIALS = 20
+
+
+def duration(seconds: float | None) -> str:
+    """A time, for people."""
+    if seconds is None:
+        return "?"
+    return (
+        f"{seconds * 1e6:.3g} µs"
+        if seconds < 9.995e-4
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds < 0.9995
+        else f"{seconds:.3g} s"
+    )
+
+
+class Progress:
+    """It is drawn only between measurements, so that it takes no time from them."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not enabled)
+        text = progress.TextColumn("{task.description}", markup=False)
+        columns = progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), text
+        self._live = enabled and self._console.is_terminal
+        self._bar = progress.Progress(
+            *columns, console=self._console, transient=True, auto_refresh=False, disable=not self._live
+        )
+        self._row, self._done = self._bar.add_task("", total=None), 0
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def begin(self, trials: int | None, done: int) -> None:
+        """The search starts, with `done` of its trials in the log."""
+        self._done = done
+        if done:
+            self.say(f"Resuming: the log holds {done} trials of these kernels.")
+        self._bar.update(self._row, total=trials, completed=done)
+        self._bar.start()
+
+    def show(self, task: Task, record: Record) -> None:
+        """A record has been logged."""
+        if record.outcome not in TRIALS:
+            change = f"{duration(record.default_seconds)} by default, {duration(record.seconds)} now"
+            self.say(f"{task.text()}: {'new knobs adopted' if record.outcome == 'adopted' else 'knobs kept'}; {change}")
+            return
+        self._done += 1
+        best = min(1, *(trial.ratio for trial in task.trials))
+        text = f"{task.text()}: best so far {duration(best * task.seconds)}, {1 / best:.2f}× the default"
+        self._bar.update(self._row, completed=self._done, description=text, refresh=True)
+        if record.outcome != "ok":
+            self.say(f"[{self._done}] {task.text()}: a candidate was logged as {record.outcome}: {record.detail}")
+        elif not self._live and (record.ratio == best or self._done % _QUIET_TRIALS == 0):
+            self.say(f"[{self._done}] {text}")
+
+    def close(self) -> None:
+        if self._live:
+            self._bar.stop()

@@ -1,0 +1,129 @@
+"""Put a job together from what the user asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvmops import dtypes, ops
+from tvmops.errors import BadValueError, SetupError
+from tvmops.evaluation import replay, suite
+from tvmops.ops import checks
+from tvmops.runtime import jit, kernels, records, tuned, workloads
+from tvmops.runtime.records import Identity
+from tvmops.runtime.spec import TARGETS
+from tvmops.tuning import batch, farm, search, tasks
+from tvmops.tuning.builders import Builders
+from tvmops.tuning.job import Job
+from tvmops.tuning.progress import Progress
+from tvmops.tuning.stations import Local, Stations
+from tvmops.tuning.supply import Compiling
+from tvmops.tuning.tasks import Outcome, Task
+
+#: For each task, where neither a number of trials nor a time limit is given.
+USUAL_TRIALS = 40
+
+
+def _names(name: str, given: Any, choices: Sequence[str]) -> list[str]:
+    listed = list(given) if isinstance(given, list | tuple | set) else [given]
+    return [checks.choice("tune", name, one, choices) for one in listed] or list(choices)
+
+
+class Wanted(NamedTuple):
+    """What is to be tuned."""
+
+    tasks: list[Task]
+    target: str
+    trials: int | None
+    seed: int
+
+    @staticmethod
+    def checked(operators: Any, types: Any, files: Sequence[Path], target: Any, trials: Any, seed: Any) -> Wanted:
+        """From the user's arguments."""
+        operators, types = _names("operators", operators, list(ops.catalogue())), _names("dtypes", types, dtypes.FLOATS)
+        target, seed = checks.choice("tune", "target", target, TARGETS), checks.integer("tune", "seed", seed)
+        for name, value in {"trials": 0 if trials is None else trials, "seed": seed}.items():
+            if checks.integer("tune", name, value) < 0:
+                raise checks.bad_value("tune", name, f"is {value}", "0 or more")
+        listed = [workload for path in files for workload in workloads.read(path)]
+        listed = listed or tasks.of_benchmarks(operators, types, target, suite.CUDA_ROWS if target == "cuda" else 1)
+        if not (found := tasks.find(replay.select(listed, operators, types, target), target)):
+            source = "no workload" if files else "no benchmark"
+            raise BadValueError(f"{source} calls {', '.join(operators)} on elements of {', '.join(types)}")
+        return Wanted(found, target, trials, seed)
+
+
+@contextlib.contextmanager
+def _closing() -> Iterator[contextlib.ExitStack]:
+    """Later calls in this process pick up what the job has adopted, even if it was interrupted."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(kernels.forget)
+        tuned.forget()
+        yield stack
+
+
+def _deadline(time_limit: Any) -> float:
+    return time.monotonic() + (math.inf if time_limit is None else checks.number("tune", "time_limit", time_limit, 0))
+
+
+def tune(
+    wanted: Wanted,
+    time_limit: float | None,
+    log: Path | None,
+    tracker: str | None = None,
+    key: str | None = None,
+    show_progress: bool = True,
+    guided: bool = True,
+) -> list[Outcome]:
+    """Search, on this machine's device or on a farm."""
+    deadline, log = _deadline(time_limit), (log or tuned.own_log()).expanduser()
+    if (tracker is None) != (key is None):
+        raise BadValueError("a farm needs both a tracker and a key, and only one was given")
+    jit.require_tvm("tuning")
+    search.require()
+    with _closing() as stack:
+        progress = stack.enter_context(contextlib.closing(Progress(show_progress)))
+        builders = stack.enter_context(contextlib.closing(Builders(portable=tracker is not None)))
+        stations: Stations
+        if tracker is None or key is None:
+            stations = Local(wanted.target)
+        else:
+            farm.require()
+            stations = farm.Farm(farm.address(tracker), farm.checked_key(key), wanted.target, progress.say)
+        stack.callback(stations.close)
+        progress.say(f"Tuning {len(wanted.tasks)} kernels on {stations.identity.text()}, into {log}.")
+        others = [path for path in (*tuned.shipped_logs(), *tuned.user_logs()) if path.is_file()]
+        earlier = records.read(path for path in others if path.resolve() != log.resolve())
+        supply = Compiling(builders, stations.identity, wanted.seed, guided)
+        usual = USUAL_TRIALS * len(wanted.tasks) if time_limit is None else None
+        job = Job(wanted.tasks, supply, stations, log, progress, earlier)
+        return job.run(usual if wanted.trials is None else wanted.trials, deadline)
+
+
+def export(wanted: Wanted, arch: str, path: Path) -> int:
+    """Write a batch for a device of that architecture, and count its candidates."""
+    batch.require_batch_or_new(path)
+    device, trials = Identity(wanted.target, "", arch, 0), wanted.trials
+    with contextlib.closing(Builders(portable=True)) as builders:
+        supply = Compiling(builders, device, wanted.seed)
+        return batch.write(
+            path, wanted.tasks, supply, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials
+        )
+
+
+def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
+    """Measure a batch on this machine's device."""
+    deadline, supply = _deadline(time_limit), batch.Batch(path)
+    with _closing() as stack:
+        progress = stack.enter_context(contextlib.closing(Progress(True)))
+        stations = stack.enter_context(contextlib.closing(Local(supply.target)))
+        # A log names its device's own architecture, and its times must be those of that code.
+        if supply.arch != stations.identity.arch:
+            device = f"{stations.identity.model} is {stations.identity.arch}"
+            raise SetupError(f"{path} was built for {supply.arch}, and {device}; export it with that --arch")
+        progress.say(f"Measuring {len(supply.tasks)} kernels on {stations.identity.text()}, into {log}.")
+        return Job(supply.tasks, supply, stations, log, progress).run(None, deadline)

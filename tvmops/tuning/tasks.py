@@ -1,0 +1,134 @@
+"""Tasks: a kernel in one bucket, with the workloads that launch it there."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tvmops import ops
+from tvmops.evaluation import replay, suite
+from tvmops.runtime import buckets
+from tvmops.runtime.records import TRIALS, Identity, Record
+from tvmops.runtime.spec import Form, Knobs
+from tvmops.runtime.tuned import Knob
+from tvmops.runtime.workloads import Shaped, Workload
+
+#: A winner is timed on this many of a task's workloads, spread over their sizes.
+_MOST_USES = 4
+
+
+class Use(NamedTuple):
+    """One workload of a task."""
+
+    workload: Workload
+    #: Of its largest launch in the bucket.
+    sizes: dict[str, int]
+    #: Every kernel that the workload launches.
+    forms: tuple[Form, ...]
+    #: The product of the sizes, over all its launches in the bucket and all its calls.
+    work: float
+
+
+@dataclass(eq=False)
+class Task:
+    """The search runs on the first of `uses`, which has the most work."""
+
+    form: Form
+    uses: list[Use]
+    #: The work of all its workloads, as a multiple of one call of the first.
+    calls: float
+    declared: tuple[Knob, ...] = ()
+    #: The seconds that the default kernel takes in one call of the first use.
+    seconds: float = 0
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.uses[0].sizes
+
+    @property
+    def bucket(self) -> buckets.Bucket:
+        return buckets.bucket_of(self.sizes)
+
+    @property
+    def cost(self) -> float:
+        return self.seconds * self.calls
+
+    @property
+    def trials(self) -> list[Record]:
+        return [record for record in self.records if record.outcome in TRIALS]
+
+    def text(self) -> str:
+        return f"{self.form.name} {'×'.join(map(str, self.sizes.values()))}"
+
+    def owns(self, record: Record, device: Identity) -> bool:
+        """Whether `record` is a measurement of this task on `device`."""
+        return (record.device, record.kernel, record.sizes) == (device, self.form.name, self.sizes)
+
+    def in_full(self, knobs: Knobs) -> dict[str, int]:
+        """Every knob's value, as a log holds them: a record keeps its meaning if a default changes."""
+        return {knob.name: knob.default for knob in self.declared} | dict(knobs)
+
+
+class Outcome(NamedTuple):
+    """Where a job has left one kernel."""
+
+    kernel: str
+    sizes: dict[str, int]
+    #: In the log, earlier jobs included.
+    trials: int
+    #: Whether this job has changed the knobs.
+    adopted: bool
+    #: Those that differ from the template's defaults.
+    knobs: dict[str, int]
+    seconds: float
+    default_seconds: float
+
+
+def _spread(uses: list[Use]) -> list[Use]:
+    ordered = sorted(uses, key=lambda use: -use.work)
+    picks = np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_USES)).round()
+    return [ordered[int(position)] for position in picks]
+
+
+def find(workloads: Iterable[Workload], target: str) -> list[Task]:
+    """The tasks of some workloads."""
+    found: dict[tuple[Form, buckets.Bucket], list[Use]] = {}
+    for workload in workloads:
+        launches = replay.rehearse(workload, target)
+        own = [launch for launch in launches if not launch.form.entry.is_shared and all(launch.sizes.values())]
+        forms = tuple(dict.fromkeys(form for form, _ in launches))
+        groups: dict[tuple[Form, buckets.Bucket], list[dict[str, int]]] = {}
+        for form, sizes in own:
+            groups.setdefault((form, buckets.bucket_of(sizes)), []).append(dict(sizes))
+        for key, group in groups.items():
+            work = [math.prod(sizes.values()) for sizes in group]
+            use = Use(workload, group[work.index(max(work))], forms, sum(work) * workload.calls)
+            found.setdefault(key, []).append(use)
+    tasks = []
+    for (form, _), uses in found.items():
+        first = (kept := _spread(uses))[0]
+        tasks.append(Task(form, kept, sum(use.work for use in uses) / first.work * first.workload.calls))
+    return tasks
+
+
+def of_benchmarks(operators: Sequence[str], types: Sequence[str], target: str, rows: int) -> list[Workload]:
+    """The benchmarks as workloads, with `rows` times their rows."""
+    found = []
+    for operator in operators:
+        names = inspect.signature(ops.catalogue()[operator].functions[0]).parameters
+        for case in suite.load(operator).benchmarks:
+            if case.dtype in types and target in case.targets:
+                # An array that is made for two rows and for three shows whether it follows the rows.
+                two, three = (case.make(np.random.default_rng(0), (count, *case.shape[1:])) for count in (2, 3))
+                arguments = {}
+                for name, values, other in zip(names, two, three, strict=False):
+                    shape = values.shape if values.shape == other.shape else (rows * case.shape[0], *values.shape[1:])
+                    arguments[name] = Shaped(case.dtype if values.dtype == np.float32 else values.dtype.name, shape)
+                found.append(Workload(operator, {**arguments, **case.options}))
+    return found

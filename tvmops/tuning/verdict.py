@@ -1,0 +1,24 @@
+"""Decide from times taken in turns whether one kernel is clearly faster than another."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+#: A winner must save this share of the time.
+MARGIN = 0.03
+#: And it must win so many rounds that chance would do so at most this often.
+_CHANCE = 0.01
+
+
+def ratio(times: Sequence[float], others: Sequence[float]) -> float:
+    """The typical share of the other's time in the same round. Noise that lasts longer than a round cancels."""
+    return statistics.median(time / other for time, other in zip(times, others, strict=True))
+
+
+def is_clearly_faster(times: Sequence[float], others: Sequence[float]) -> bool:
+    """By the margin, and by a sign test."""
+    rounds, wins = len(times), sum(time < other for time, other in zip(times, others, strict=True))
+    by_chance = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
+    return ratio(times, others) <= 1 - MARGIN and bool(by_chance <= _CHANCE)
