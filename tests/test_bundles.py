@@ -104,9 +104,9 @@ def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path):
 
 def test_the_command_in_the_error_supplies_the_kernel(tmp_path, without_jit):
     x = np.ones((3, 4), np.float16)
-    with mock.patch.dict(os.environ, TVMOPS_JIT="off", TVMOPS_CACHE_DIR=str(tmp_path / "empty")):
-        with pytest.raises(tvmops.Error, match="no bundle is loaded, and TVMOPS_JIT=0 forbids") as raised:
-            tvmops.label_smooth(x)
+    settings = mock.patch.dict(os.environ, TVMOPS_JIT="off", TVMOPS_CACHE_DIR=str(tmp_path / "empty"))
+    with settings, pytest.raises(tvmops.Error, match="no bundle is loaded, and TVMOPS_JIT=0 forbids") as raised:
+        tvmops.label_smooth(x)
     _, *arguments, _ = shlex.split(re.search("`(.*)`", str(raised.value))[1])
     command(*arguments, tmp_path / "new")
     without_jit()

@@ -115,7 +115,7 @@ def test_the_extra_stands_in_for_a_compiler(folder):
 
 def test_a_broken_compiler_is_passed_over(monkeypatch):
     monkeypatch.setenv("CC", "false")
-    assert toolchain.link("int value;")
+    assert toolchain.link({"trial.c": "int value;"})
     with pytest.raises(tvmops.Error, match="could link"):
         toolchain.link("not C")
 

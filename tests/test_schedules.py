@@ -25,10 +25,12 @@ def cases(random, dtype=np.float32):
     def values(*shape):
         return normal(random, *shape).astype(dtype)
 
-    for rows, classes in ((3301, 91), (5000, 3)):
+    for rows, classes in ((3301, 91), *((5000, narrow) for narrow in range(2, 7))):
         options = {"sample_weight": random.random(classes), "reduction": "mean"}
         yield "sigmoid_focal_loss", Case((values(rows, classes), random.integers(0, classes + 1, rows)), options)
-    for shape, axis in (((300_001,), 0), ((2100, 21), 1), ((2100, 3), 1), ((300, 2100), 0), ((90, 19, 27), 1)):
+    for shape, axis in (((300_001,), 0), ((2100, 21), 1), ((300, 2100), 0), ((90, 19, 27), 1)):
+        yield "p_norm", Case((values(*shape),), {"axis": axis})
+    for shape, axis in (((2101, narrow), 1) for narrow in range(2, 9)):
         yield "p_norm", Case((values(*shape),), {"axis": axis})
     for rows, depth, columns in ((1061, 530, 37), (263, 9, 2051), (2112, 3, 2048), (1, 1, 1)):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {})

@@ -91,9 +91,7 @@ def search():
         for guided in (True, False):
             own = [found[guided, seed] for seed in SEEDS]
             listed = " ".join(f"{share:.3f}" for share in own)
-            print(
-                f"{task.text()}, {'model' if guided else 'random'}: {statistics.median(own):.3f} of the default ({listed})"
-            )
+            print(f"{task.text()}, {'model' if guided else 'random'}: {statistics.median(own):.3f} ({listed})")
 
 
 def _their_problem(rows, depth, columns):
@@ -166,9 +164,7 @@ def metaschedule():
                     times[name].append(min(_timed(call) for _ in range(6)))
         np.testing.assert_allclose(z, tensors[2].numpy(), atol=1e-4 * shape[1] ** 0.5)
         ours, their = (1e3 * statistics.median(own) for own in times.values())
-        print(
-            f"{task.text()}: ours {ours:.1f} ms after {len(task.trials)} trials, theirs {their:.1f} ms after {their_trials}"
-        )
+        print(f"{task.text()}: ours {ours:.1f} ms ({len(task.trials)} trials), theirs {their:.1f} ms ({their_trials})")
 
 
 def _timed(call):
