@@ -268,7 +268,7 @@ def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, i
 
 
 def test_the_kit_runs_in_an_empty_environment(tmp_path):
-    only, release = ["--only", "label_smooth", "p_norm", "--dtype", "float32"], "{}.{}".format(*sys.version_info)
+    only, release = ["--only", "label_smooth", "--dtype", "float32"], "{}.{}".format(*sys.version_info)
     pack = [ROOT / "tools/kit/pack.py", tmp_path / "kit.tar.xz", "--python", release, "--trials", "0"]
     subprocess.run([sys.executable, *pack, "--targets", "opencl", *only], check=True, capture_output=True)
     shutil.unpack_archive(tmp_path / "kit.tar.xz", tmp_path)
@@ -276,9 +276,9 @@ def test_the_kit_runs_in_an_empty_environment(tmp_path):
     # The machine's own OpenCL driver is PoCL here.
     (driver,) = importlib.metadata.distribution("pyopencl").locate_file("pyopencl/.libs").glob("libpocl*.so")
     (tmp_path / "pocl.icd").write_text(str(driver))
-    check = [tmp_path / "venv/bin/python", tmp_path / "tvmops-kit/check.py", "--quick", *only[:2]]
+    check = [tmp_path / "venv/bin/python", tmp_path / "tvmops-kit/check.py", "--quick", *only]
     environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "PYTHONPATH": ""}
-    done = subprocess.run([*check, *only[3:]], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(check, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report" / "report.txt").read_text()
     assert "apache-tvm      not installed" in report

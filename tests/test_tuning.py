@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import psutil
@@ -23,8 +24,9 @@ from tvmops.frameworks.recording import describe
 from tvmops.runtime import artifact, host, places, records, tuned
 from tvmops.runtime.spec import KernelSpec
 from tvmops.runtime.workloads import Workload
-from tvmops.tuning import measure, search, stations, tasks, verdict
+from tvmops.tuning import job, measure, search, stations, tasks, verdict
 from tvmops.tuning.job import Job
+from tvmops.tuning.lab import Lab
 from tvmops.tuning.problem import Problem
 from tvmops.tuning.progress import Progress
 from tvmops.tuning.stations import Local, Reply
@@ -53,11 +55,10 @@ class Planted:
         return [self.built[dict(knobs).get("which", 0)] for _, knobs in wanted]
 
 
-def run_job(supply, station, log, given=(CALL,), trials=None):
+def run_job(supply, station, log, given=(CALL,), trials=None, seconds=math.inf):
     with contextlib.closing(station):
-        return Job(tasks.find(map(Workload.from_fields, given), "llvm"), supply, station, log, Progress(False)).run(
-            trials
-        )
+        lab = Lab(supply, station, log, Progress(False))
+        return Job(tasks.find(map(Workload.from_fields, given), "llvm"), lab).run(trials, seconds)
 
 
 def test_a_wrong_or_crashing_candidate_cannot_win(tmp_path, monkeypatch):
@@ -88,17 +89,18 @@ def test_a_wrong_default_ends_the_job(tmp_path):
 
 
 class Scripted:
-    """A station whose times come from `seconds(code, request)`."""
+    """A station whose times come from `seconds(code, request)`, which gives None for a wrong result."""
 
     count, identity = 1, measure.identity("llvm")
 
     def __init__(self, seconds):
         self._seconds = seconds
 
-    def run(self, requests):
+    def run(self, requests, end=None):
         for number, asked in enumerate(requests):
             field = [asked.defaults[asked.kernel], *asked.contenders]
-            yield number, Reply("ok", [[self._seconds(code, asked)] * asked.rounds for code in field])
+            times = [[self._seconds(code, asked)] * asked.rounds for code in field]
+            yield number, Reply("ok", times) if all(map(all, times)) else Reply("wrong", [])
 
     def close(self):
         pass
@@ -110,15 +112,42 @@ class Scripted:
         (lambda asked: 0.9, "adopted"),
         (lambda asked: 0.99, "kept"),
         (lambda asked: 0.5 if asked.rounds < 5 else 1, "kept"),
-        (lambda asked: 0.5 if asked.sizes["size"] == 100_000 else 1.02, "kept"),
+        (lambda asked: 1.02 if asked.sizes["size"] == 70_000 else 0.5, "kept"),
+        (lambda asked: 1.02 if asked.sizes["size"] == 80_000 else 0.5, "kept"),
+        (lambda asked: None if asked.sizes["size"] % 2 else 0.5, "kept"),
     ],
-    ids=["faster", "barely", "lucky at first", "slower on a neighbour"],
+    ids=["faster", "barely", "lucky at first", "slower on a second", "slower on an earlier job's", "wrong on a tail"],
 )
 def test_a_winner_must_be_clearly_faster_again(tmp_path, share, outcome):
     station = Scripted(lambda code, asked: share(asked) if code == b"new" else 1)
     given = [CALL, {**CALL, "grad_output": "float32[70000]"}]
-    run_job(Planted(b"new", default=b"old"), station, tmp_path / "log", given)
-    assert outcomes(tmp_path / "log") == ["ok", outcome]
+    earlier = record({}, size=80_000)._replace(workload={**CALL, "grad_output": "float32[80000]"})
+    run_job(Planted(b"new", default=b"old"), station, write(tmp_path / "log", earlier), given)
+    assert outcomes(tmp_path / "log")[-1] == outcome
+
+
+@pytest.mark.parametrize("share", [None, 1.2], ids=["wrong", "slower"])
+def test_bad_knobs_from_before_give_way_to_the_defaults(tmp_path, share):
+    station = Scripted(lambda code, _: {b"before": share, b"new": 1.5}.get(code, 1))
+    log = write(tmp_path / "log", record({"which": 1}, "ok"), record({"which": 1}))
+    (result,) = run_job(Planted(b"before", b"new", default=b"old"), station, log)
+    assert (result.adopted, result.knobs, outcomes(log)[-1]) == (True, {}, "adopted")
+
+
+def test_a_time_limit_reaches_every_task_and_a_failing_one_ends_no_other(tmp_path, monkeypatch):
+    def seconds(_, asked):
+        if asked.sizes["size"] == 10**7 and asked.contenders:
+            raise stations.TaskError("out of memory")
+        clock.append(0.5 if asked.rounds < 5 else 1)
+        return asked.sizes["size"] * 1e-9
+
+    clock, given = [], [{**CALL, "grad_output": f"float32[{size}]"} for size in (10**7, 10**5, 10)]
+    monkeypatch.setattr(job, "time", types.SimpleNamespace(monotonic=lambda: sum(clock)))
+    with pytest.raises(tvmops.Error, match=r"1 of 3 kernels were left out; .*10000000: out of memory"):
+        run_job(Planted(*[b"new"] * 99, default=b"old"), Scripted(seconds), tmp_path / "log", given, seconds=40)
+    sizes = [one.sizes["size"] for one in records.read([tmp_path / "log"]) if one.outcome == "ok"]
+    assert sizes.count(10**5) > sizes.count(10) >= 4
+    assert sum(clock) < 45
 
 
 def test_noise_is_not_taken_for_a_gain(random):
@@ -183,6 +212,19 @@ def test_every_function_has_valid_inputs_and_a_reference(random, name, dtype):
                 assert "outside their bounds" in problem.fault([*results[:-1], problem.timed.run()[-1]])
 
 
+def test_the_check_is_strict_where_a_workload_s_own_would_not_be():
+    arrays = {"logits": "float32[9, 4]", "labels": "int64[9]", "sample_weight": None, "normalizer": 0}
+    loss = Problem(Workload.from_fields({"call": "sigmoid_focal_loss", **arrays}), places.HOST)
+    product = Problem(
+        Workload.from_fields({"call": "mul", "x": "float32[2, 500000]", "y": "float32[500000, 2]"}), places.HOST
+    )
+    for problem in (loss, product):
+        results = problem.checked.run()
+        assert problem.fault(results) == ""
+        replay.get(results[0])[...] = 0
+        assert "outside their bounds" in problem.fault(results)
+
+
 @pytest.mark.parametrize("target", ["llvm", "opencl"])
 def test_a_job_from_a_script_without_a_main_guard(calls, target):  # noqa: F811
     script = calls.with_name("script.py")
@@ -207,13 +249,13 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
 def test_the_same_command_resumes(calls, stop):  # noqa: F811
     log = write(calls.with_name("log"))
     arguments = ["tune", "--workloads", calls, "--log", log, "--trials", "12"]
-    job = subprocess.Popen([sys.executable, "-m", "tvmops", *arguments], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen([sys.executable, "-m", "tvmops", *arguments], stderr=subprocess.PIPE, text=True)
     while log.read_text().count("\n") < 2:
-        assert job.poll() is None, job.stderr.read()
+        assert process.poll() is None, process.stderr.read()
         time.sleep(0.01)
-    workers = psutil.Process(job.pid).children()
-    job.send_signal(stop)
-    assert ("Interrupted" in job.communicate(timeout=60)[1]) == (stop == signal.SIGINT)
+    workers = psutil.Process(process.pid).children()
+    process.send_signal(stop)
+    assert ("Interrupted" in process.communicate(timeout=60)[1]) == (stop == signal.SIGINT)
     assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(workers, 10)[1])
 
     before = log.read_text() + '{"format": 1, "date": "2026-'
@@ -237,6 +279,10 @@ def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F81
         assert re.search(rf"{KERNEL} +100000 +\w+ +3 ", python(program, PYTHONPATH=tmp_path, PATH="").stdout)
     assert "Added 4 records" in command("logs", "merge", log)
     assert outcomes(tuned.own_log())[:3] == ["ok"] * 3
+
+    command("tune", "--workloads", calls, "--trials", 3, "--export", batch, "--arch", arch)
+    command("measure", batch, "--log", tmp_path / "again.jsonl")
+    assert len({str(one.knobs) for one in records.read([log, tmp_path / "again.jsonl"]) if one.outcome == "ok"}) == 6
 
     other = "aarch64" if arch != "aarch64" else "x86-64"
     command("tune", "--workloads", calls, "--trials", 0, "--export", batch, "--arch", other)

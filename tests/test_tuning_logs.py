@@ -87,7 +87,7 @@ def test_a_warm_process_takes_tuned_knobs_without_the_compiler():
 
 
 def test_a_bundle_holds_tuned_knobs(tmp_path):
-    write(tuned.own_log(), record(ONE))
+    write(tuned.own_log(), record(ONE, model="The machine that it is for"))
     command("compile", "label_smooth", "--dtype", "float32", "--arch", "native", "-o", tmp_path / "b")
     tuned_choice, default = manifest.read(tmp_path / "b").kernels[host.architectures()[-1]][KERNEL]
     assert (tuned_choice.bucket, tuned_choice.knobs, default.knobs) == ((("product", 2**16, 2**21),), ONE, {})
@@ -106,8 +106,8 @@ def test_show_merge_and_prune(tmp_path):
     assert "Other, llvm" in shown
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
-    tuned.own_log().write_text(f"# Mine\n{newer}\n{tuned.own_log().read_text()}")
-    assert "Kept 2 records and dropped 2" in command("logs", "prune")
+    tuned.own_log().write_text(f"# Mine\n{newer}\n{trials[0].line()[:-30]}\n{tuned.own_log().read_text()}")
+    assert "Kept 2 records and dropped 3" in command("logs", "prune")
     assert tuned.own_log().read_text().splitlines()[:3] == ["# Mine", newer, trials[2].line()]
 
 

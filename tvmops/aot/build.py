@@ -51,8 +51,10 @@ def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, byte
     files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()}
     files["library.c"] = c_library.source(own, plans, prefix)
     files |= {f"{name}.o": kernels for name, (_, kernels) in parts.items()}
-    name = f"-Wl,-install_name,@rpath/{LIBRARY}" if platform.system() == "Darwin" else f"-Wl,-soname,{LIBRARY}"
-    return toolchain.link(files, family, portable=True, flags=[name])
+    # The library's threads outlive a call, so dlclose must leave its code in place.
+    on_linux = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,nodelete"]
+    flags = [f"-Wl,-install_name,@rpath/{LIBRARY}"] if platform.system() == "Darwin" else on_linux
+    return toolchain.link(files, family, portable=True, flags=flags)
 
 
 def _for_cpus(contents: Contents, compiled: Mapping[KernelSpec, bytes]) -> dict[str, bytes]:

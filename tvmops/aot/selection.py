@@ -95,8 +95,7 @@ def specs(form: Form, sizes: list[dict[str, int]] | None, target: str, arch: str
     is_indirect = form.entry.is_shared or form.dtype in form.entry.intermediate_types
     if arch.endswith("-nofp64") and form.dtype == "float64" and not is_indirect:
         return []
-    is_own = target == "llvm" and arch == host.architectures()[-1]
-    known = tuned.choices(form, target, arch, host.cpu_name() if is_own else None, tuned.declared_now)
+    known = tuned.choices(form, target, arch, host.cpu_name(), tuned.declared_now, travels=True)
     return [
         (bucket, KernelSpec(*form, target, arch, knobs))
         for bucket, knobs in known

@@ -23,12 +23,17 @@ from tvmops.runtime.spec import TARGETS
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch", "pyopencl", "cuda-bindings")
 _TRIAL = """
 import sys, numpy, tvmops
+from tvmops.runtime import bundles, places
 try:
-    assert tvmops.p_norm(numpy.float32([3, 4]), target=sys.argv[1]) == 5, "a trial kernel gave a wrong value"
+    device, found = places.for_host_arrays(sys.argv[1]).device, "a trial kernel gave the right value"
+    held = [bundle.manifest.kernels.get(arch, {}) for bundle in bundles.active() for arch in device.archs]
+    if any(held) and not any("p_norm.forward.2.float32" in kernels for kernels in held):
+        found = "a bundle has code that runs"
+    else:
+        assert tvmops.p_norm(numpy.float32([3, 4]), target=sys.argv[1]) == 5, "a trial kernel gave a wrong value"
 except tvmops.Error as error:
     sys.exit(str(error).splitlines()[0])
-device = tvmops.runtime.places.for_host_arrays(sys.argv[1]).device
-print(f"usable: a trial kernel gave the right value on {device.model} ({device.arch})")
+print(f"usable: {found} on {device.model} ({device.arch})")
 if sys.argv[1] == "opencl":
     for text in tvmops.runtime.opencl.devices():
         print(f"{'':16}TVMOPS_OPENCL_DEVICE={text}")

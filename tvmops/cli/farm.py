@@ -24,13 +24,17 @@ _host_option = click.option(
 )
 
 
+def _is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+
+
 def _listening(host: str, ports: str, start: Callable[[], Any]) -> Any:
     try:
-        addresses = [found[4][0] for found in socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)]
         state = start()
     except (OSError, ValueError) as error:
         raise click.ClickException(f"cannot listen on {host}, {ports}: {error}") from None
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+    if not _is_loopback(host):
         click.echo(f"Warning: whoever can reach {host}:{state.port} can run any code on this farm.", err=True)
     return state
 
@@ -77,4 +81,8 @@ def worker(tracker_address: str, key: str, host: str, port: int | None) -> None:
     ports = (9091, 9190) if port is None else (port, port + 1)
     state = _listening(host, f"port {port or 'from 9091'}", lambda: farm.serve(host, ports, address, key))
     click.echo(f"The worker listens on {host}:{state.port}, with the key {key}.")
+    if _is_loopback(host) and not _is_loopback(address[0]):
+        click.echo(
+            "Warning: only jobs on this machine can reach it. For others, give its address with --host.", err=True
+        )
     _serve(state.thread)

@@ -19,7 +19,7 @@ time_limit_option = click.option(
     "--time-limit",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="Start no trial after this time. The best ones so far are still timed again.",
+    help="Start no trial once the search has run this long. The best ones so far are still timed again.",
 )
 
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 #: A detector has other rows at every step. This many shapes stand for all that differ by less than a factor of two.
 SIMILAR_SHAPES = 16
 
+_NUMBERS = ("Any", "float", "float | None")
 _seen: dict[object, set[object]] = collections.defaultdict(set)
 _unwritable: set[Path] = set()
 
@@ -61,7 +62,7 @@ def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload
 def _is_new(function: Callable[..., Any], workload: Workload, forms: frozenset[Form]) -> bool:
     """A number such as a normalizer may change at every step, so it counts only by the kernels that it selects."""
     arrays = {name: value for name, value in workload.arguments.items() if isinstance(value, Shaped)}
-    options = {n: v for n, v in workload.arguments.items() if function.__annotations__[n] not in ("Any", "float")}
+    options = {n: v for n, v in workload.arguments.items() if function.__annotations__[n] not in _NUMBERS}
     similar = {name: (a.dtype, a.transposed, math.prod(a.shape).bit_length()) for name, a in arrays.items()}
     shapes = _seen[workload.function, workload.gradient, forms, frozenset((options | similar).items())]
     if len(shapes) >= SIMILAR_SHAPES or (key := frozenset(arrays.items())) in shapes:

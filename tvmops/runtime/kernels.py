@@ -47,7 +47,7 @@ class Device(Protocol):
 class OverLimitError(SetupError):
     """A kernel needs more than the device gives it. Code for one of `archs` may do."""
 
-    def __init__(self, message: str, archs: Sequence[str]) -> None:
+    def __init__(self, message: str, archs: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.archs = archs
 

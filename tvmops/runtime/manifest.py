@@ -70,7 +70,9 @@ def _parse(text: str) -> Manifest:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadValueError(f"is truncated or is not JSON ({str(error)[:80]}); build the bundle again") from None
+        raise BadValueError(
+            f"is truncated or is not JSON ({str(error)[:80]}); delete the bundle and build it again"
+        ) from None
     if not isinstance(fields, dict) or fields.get("kind") != KIND:
         raise BadValueError("is not the manifest of a tvmops bundle")
     jsonl.check_format(fields.get("format"), FORMAT)

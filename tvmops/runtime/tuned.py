@@ -96,8 +96,8 @@ def forget() -> None:
     _sources.cache_clear()
 
 
-def _ranked(form: Form, target: str, arch: str, model: str | None, further: Iterable[Record]) -> list[Record]:
-    """The records that apply, the most trusted first. A `model` of None stands for any device of the architecture."""
+def _ranked(form: Form, target: str, arch: str, model: str, further: Iterable[Record], travels: bool) -> list[Record]:
+    """The records that apply, the most trusted first."""
 
     def latest(source: Iterable[Record], any_model: bool) -> list[Record]:
         wanted = (form.name, "adopted", target, arch, set(form.entry.sizes))
@@ -107,20 +107,25 @@ def _ranked(form: Form, target: str, arch: str, model: str | None, further: Iter
     own, shipped = _sources()
     # An OpenCL architecture tells only a device's limits, and nothing of its kind.
     family = [] if target == "opencl" else latest(shipped, True)
-    return [*latest([*own, *further], model is None), *latest(shipped, False), *family]
+    own = [*own, *further]
+    return [*latest(own, False), *(latest(own, True) if travels else ()), *latest(shipped, False), *family]
 
 
 def choices(
     form: Form,
     target: str,
     arch: str,
-    model: str | None,
+    model: str,
     declare: Callable[[KernelSpec], Sequence[Knob]] = _declared,
     further: Iterable[Record] = (),
+    travels: bool = False,
 ) -> list[tuple[Bucket, Knobs]]:
-    """The knobs of each tuned bucket, and last the defaults. Records that do not fit the template are passed over."""
+    """The knobs of each tuned bucket, and last the defaults. Records that do not fit the template are passed over.
+
+    Code that `travels` to an unknown device takes the user's records of other models too, after those of `model`.
+    """
     chosen: dict[Bucket, Knobs] = {}
-    if jit.has_tvm() and (ranked := _ranked(form, target, arch, model, further)):
+    if jit.has_tvm() and (ranked := _ranked(form, target, arch, model, further, travels)):
         declared = declare(KernelSpec(*form, target, arch))
         for record in ranked:
             if (knobs := fit(declared, record.knobs)) is not None:

@@ -39,14 +39,17 @@ def require_batch_or_new(path: Path) -> None:
         raise BadValueError(f"cannot write {path}: {path.parent} is not a folder that can be written")
 
 
-def write(path: Path, tasks: Sequence[Task], supply: Supply, device: Identity, trials: int) -> int:
-    """Build about `trials` candidates, evenly over the tasks, and count them."""
+def write(
+    path: Path, tasks: Sequence[Task], supply: Supply, device: Identity, trials: int, history: Sequence[Record]
+) -> int:
+    """Build about `trials` candidates that `history` lacks, evenly over the tasks, and count them."""
     wanted = [(form, ()) for task in tasks for use in task.uses for form in use.forms]
     listed = {}
     for number, task in enumerate(tasks):
         task.declared = supply.declared(task.form)
+        task.records = [record for record in history if task.owns(record, device)]
         current, count = supply.current(task, ()), (trials + number) // len(tasks)
-        candidates = [knobs for knobs in supply.propose(task, count, ()) if knobs != current]
+        candidates = [knobs for knobs in supply.propose(task, count, history) if knobs != current]
         listed[task.text()] = {"declared": task.declared, "current": current, "candidates": candidates}
         wanted += [(task.form, knobs) for knobs in (current, *candidates)]  # type: ignore[misc]
     workloads = {use.workload.line(): use.workload.fields() for task in tasks for use in task.uses}

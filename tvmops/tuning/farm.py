@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib.util
 import json
+import math
 import multiprocessing
 import queue
 import socket
@@ -24,7 +25,7 @@ from tvmops.runtime import jit
 from tvmops.runtime.records import Identity
 from tvmops.runtime.workloads import Workload
 from tvmops.tuning.measure import Request
-from tvmops.tuning.stations import Local, Reply
+from tvmops.tuning.stations import Local, Reply, TaskError
 
 _FUNCTION = "tvmops.measure"
 #: The seconds to wait for a free worker, and the workers that one request may lose before it counts as a crash.
@@ -106,7 +107,7 @@ def _answer(message: str) -> str:
             {"result": station.answer(_decoded(asked["request"])) if "request" in asked else station.identity}
         )
     except Error as error:
-        return json.dumps({"error": str(error)})
+        return json.dumps({"error": str(error), "of_task": isinstance(error, TaskError)})
 
 
 def serve(host: str, ports: tuple[int, int], tracker: tuple[str, int], key: str) -> Any:
@@ -119,6 +120,14 @@ def serve(host: str, ports: tuple[int, int], tracker: tuple[str, int], key: str)
     multiprocessing.set_start_method("fork", force=True)
     # The tracker would give out the address that it sees, which need not be the one that is listened on.
     own = None if host in ("", "0.0.0.0", "::") else host
+    serving = server._serving
+
+    def survive(connection: socket.socket, *arguments: Any) -> None:
+        # TVM would stop listening after a session that ends badly, as one does when its job is killed.
+        with contextlib.suppress(RuntimeError), connection:
+            serving(connection, *arguments)
+
+    server._serving = survive
     return server.PopenRPCServerState(host, *ports, tracker_addr=tracker, key=key, custom_addr=own, silent=True)
 
 
@@ -157,7 +166,7 @@ class _Session:
         message = json.dumps({"tvmops": tvmops.__version__, "target": self._target, **asked})
         answer = json.loads(str(_in_time(_SILENCE, lambda: self._function(message))))
         if "error" in answer:
-            raise SetupError(f"a worker failed: {answer['error']}")
+            raise (TaskError if answer["of_task"] else SetupError)(f"a worker failed: {answer['error']}")
         return answer["result"]
 
 
@@ -187,25 +196,31 @@ class Farm:
 
     def _gather(self) -> None:
         """Take the free workers, and wait for one if we have none."""
-        deadline = time.monotonic() + WAIT
+        deadline, lost = time.monotonic() + WAIT, ""
         while True:
-            # A job that has workers can do without the tracker.
-            with contextlib.suppress(*(_LostError, SetupError) if self._sessions else (_LostError,)):
+            try:
                 tracker = connect(self._tracker)
                 for _ in range(_in_time(10, tracker.summary)["queue_info"].get(self._key, {}).get("free", 0)):
                     self._take()
+            except _LostError as error:
+                lost = f"one could not be reached ({error}); on another machine, a worker needs --host"
+            except SetupError:
+                # A job that has workers can do without the tracker.
+                if not self._sessions:
+                    raise
             if self._sessions:
                 return
             if time.monotonic() > deadline:
                 where = f"{self._tracker[0]}:{self._tracker[1]}"
-                advice = f"start one: tvmops worker --tracker {where} --key {self._key}"
+                advice = lost or f"start one: tvmops worker --tracker {where} --key {self._key}"
                 raise SetupError(f"no worker with the key {self._key} became free in {WAIT:.0f} s; {advice}")
             time.sleep(0.5)
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+    def run(self, requests: Sequence[Request], end: float = math.inf) -> Iterator[tuple[int, Reply]]:
         waiting, losses = list(range(len(requests))), [0] * len(requests)
         done: queue.SimpleQueue[tuple[_Session, int, Any]] = queue.SimpleQueue()
         busy: set[_Session] = set()
+        failure: Exception | None = None
 
         def work(session: _Session, number: int) -> None:
             try:
@@ -213,7 +228,7 @@ class Farm:
             except Exception as error:
                 done.put((session, number, error))
 
-        while waiting or busy:
+        while (waiting := waiting if time.monotonic() < end else []) or busy:
             if not busy:
                 self._gather()
             for session in [session for session in self._sessions if session not in busy][: len(waiting)]:
@@ -230,8 +245,12 @@ class Farm:
                     continue
                 result = Reply("crash", [], f"{_ATTEMPTS} workers were lost while they ran it")
             if isinstance(result, Exception):
-                raise result
-            yield number, result
+                # The other workers' answers must still be read, or the next requests would get them.
+                failure, waiting = result, []
+            else:
+                yield number, result
+        if failure:
+            raise failure
 
     def close(self) -> None:
         self._sessions, self._unlike = [], []

@@ -19,14 +19,17 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def _is_torn(text: str) -> bool:
+    """Whether a line is the beginning of a record, and no more."""
+    begins = f'{{"format": {records.FORMAT}, "date"'
+    return begins.startswith(text) or (text.startswith(begins) and text.count("{") > text.count("}"))
+
+
 def require_log(path: Path) -> None:
     """Raise if the file holds something else, which writing to it would damage."""
     texts = [text for _, text in jsonl.lines(path)]
-    # A log may hold nothing but one torn line.
-    if texts and not any('"outcome"' in text.lower() for text in texts):
-        begins = f'{{"format": {records.FORMAT}, "date"'
-        if not all(text.startswith(begins) or begins.startswith(text) for text in texts):
-            raise BadValueError(f"{path} holds something other than tuning records; expected a log, or a new file")
+    if not (any('"outcome"' in text.lower() for text in texts) or all(map(_is_torn, texts))):
+        raise BadValueError(f"{path} holds something other than tuning records; expected a log, or a new file")
 
 
 def open_log(path: Path) -> list[Record]:
@@ -70,19 +73,20 @@ def winners(found: Iterable[Record]) -> list[Record]:
 def prune(path: Path, fits: Callable[[Record], bool]) -> tuple[int, int]:
     """Drop the records that are not `winners`, and count those kept and dropped.
 
-    Lines that are not records stay. So do verdicts that do not fit this release, which displace no others.
+    Torn records go too. Other lines that are not records stay, and so do verdicts that do not fit this release.
     """
     require_log(path)
     path = path.resolve()
     with jsonl.locked(path):
-        found = {text: record for text, record in records.scan(path) if record}
+        scanned = dict(records.scan(path))
+        found = {text: record for text, record in scanned.items() if record}
         verdicts = {id(record): record for record in found.values() if record.outcome in records.VERDICTS}
         unfit = {key for key, record in verdicts.items() if not fits(record)}
         keep = unfit | {id(record) for record in winners(verdicts[key] for key in verdicts if key not in unfit)}
         kept, dropped = [], 0
         for line in jsonl.read_text(path).splitlines():
-            record = found.get(line.lstrip("\ufeff").strip())
-            if record and id(record) not in keep:
+            record = found.get(text := line.lstrip("\ufeff").strip())
+            if id(record) not in keep if record else text in scanned and _is_torn(text):
                 dropped += 1
             elif line.strip():
                 kept.append(line)

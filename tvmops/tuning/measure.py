@@ -143,7 +143,7 @@ def _times(request: Request, contenders: Sequence[bytes]) -> list[list[float]]:
 
     _run(request, _problem(request).timed, race)
     if not launches:
-        raise SetupError(f"the workload {request.workload.line()} does not launch {request.kernel} on this device")
+        raise SetupError(f"{request.kernel} is not launched on this device")
     totals = [[sum(each) for each in zip(*own, strict=True)] for own in zip(*launches, strict=True)]
     return [totals[distinct.index(stored)] for stored in contenders]
 
@@ -156,7 +156,7 @@ def cost(request: Request) -> float:
 def prepare(request: Request) -> None:
     """Compute the reference, and hold the default kernels to it."""
     if fault := _fault(request, request.defaults[request.kernel]):
-        raise SetupError(f"the default kernels are wrong on this device: {fault}, for {request.workload.line()}")
+        raise SetupError(f"the default kernels are wrong on this device: {fault}")
 
 
 def compare(request: Request) -> tuple[str, list[list[float]]]:

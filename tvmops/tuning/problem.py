@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -18,6 +19,9 @@ from tvmops.frameworks.array import Array
 from tvmops.runtime.places import Place
 from tvmops.runtime.workloads import Shaped, Workload
 
+#: The bound of a long product allows for the worst inputs. On random ones it would let a block of terms go missing.
+_LOOSEST = 1e-5
+
 
 class Problem:
     """It has two sets of values: one for checking and one for timing.
@@ -27,9 +31,17 @@ class Problem:
     """
 
     def __init__(self, workload: Workload, place: Place) -> None:
-        self._workload, self._place = workload, place
-        self._suite = suite.load(replay.resolve(workload)[0].name)
-        self.timed = Replay(workload, place, self._maker(0))
+        operator, function = replay.resolve(workload)
+        parameters = inspect.signature(function).parameters
+        # A weight or a normalizer of 0 would make every result 0, and the check empty.
+        arguments = {
+            name: 1.0 if value == 0 and parameters[name].annotation == "Any" else value
+            for name, value in workload.arguments.items()
+            if not (value is None and parameters[name].default is None)
+        }
+        self._workload, self._place = dataclasses.replace(workload, arguments=arguments), place
+        self._suite = suite.load(operator.name)
+        self.timed = Replay(self._workload, place, self._maker(0))
         self._bands: dict[int, Band] = {}
 
     def _maker(self, seed: int) -> Callable[[str, Shaped], Values | None]:
@@ -78,7 +90,9 @@ class Problem:
                 exact = self._references()
             for number, values in got.items():
                 dtype = values.dtype.name
-                self._bands[number] = Band(exact[number], dtypes.PRECISION[dtype], dtype)
+                self._bands[number] = Band(
+                    exact[number]._replace(bound=min(exact[number].bound, _LOOSEST)), dtypes.PRECISION[dtype], dtype
+                )
         for number, values in got.items():
             if misses := self._bands[number].misses(values):
                 return f"{misses:,} of the {values.size:,} values of result {number + 1} are outside their bounds"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from tvmops.runtime.spec import TARGETS
 from tvmops.tuning import batch, farm, search, tasks
 from tvmops.tuning.builders import Builders
 from tvmops.tuning.job import Job
+from tvmops.tuning.lab import Lab
 from tvmops.tuning.progress import Progress
 from tvmops.tuning.stations import Local, Stations
 from tvmops.tuning.supply import Compiling
@@ -66,8 +66,8 @@ def _closing() -> Iterator[contextlib.ExitStack]:
         yield stack
 
 
-def _deadline(time_limit: Any) -> float:
-    return time.monotonic() + (math.inf if time_limit is None else checks.number("tune", "time_limit", time_limit, 0))
+def _seconds(time_limit: Any) -> float:
+    return math.inf if time_limit is None else checks.number("tune", "time_limit", time_limit, 0)
 
 
 def tune(
@@ -80,7 +80,7 @@ def tune(
     guided: bool = True,
 ) -> list[Outcome]:
     """Search, on this machine's device or on a farm."""
-    deadline, log = _deadline(time_limit), (log or tuned.own_log()).expanduser()
+    seconds, log = _seconds(time_limit), (log or tuned.own_log()).expanduser()
     if (tracker is None) != (key is None):
         raise BadValueError("a farm needs both a tracker and a key, and only one was given")
     jit.require_tvm("tuning")
@@ -100,24 +100,32 @@ def tune(
         earlier = records.read(path for path in others if path.resolve() != log.resolve())
         supply = Compiling(builders, stations.identity, wanted.seed, guided)
         usual = USUAL_TRIALS * len(wanted.tasks) if time_limit is None else None
-        job = Job(wanted.tasks, supply, stations, log, progress, earlier)
-        return job.run(usual if wanted.trials is None else wanted.trials, deadline)
+        job = Job(wanted.tasks, Lab(supply, stations, log, progress, earlier))
+        return job.run(usual if wanted.trials is None else wanted.trials, seconds)
 
 
 def export(wanted: Wanted, arch: str, path: Path) -> int:
     """Write a batch for a device of that architecture, and count its candidates."""
     batch.require_batch_or_new(path)
-    device, trials = Identity(wanted.target, "", arch, 0), wanted.trials
+    # The device of that architecture which the user's logs have heard from last is taken to be the one.
+    logged = [
+        r for r in records.read(filter(Path.is_file, tuned.user_logs())) if r.device[::2] == (wanted.target, arch)
+    ]
+    device, trials = logged[-1].device if logged else Identity(wanted.target, "", arch, 0), wanted.trials
+    history = [record for record in logged if record.device == device]
+    if history:
+        search.require()
+    tuned.forget()
     with contextlib.closing(Builders(portable=True)) as builders:
         supply = Compiling(builders, device, wanted.seed)
         return batch.write(
-            path, wanted.tasks, supply, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials
+            path, wanted.tasks, supply, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials, history
         )
 
 
 def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
     """Measure a batch on this machine's device."""
-    deadline, supply = _deadline(time_limit), batch.Batch(path)
+    seconds, supply = _seconds(time_limit), batch.Batch(path)
     with _closing() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(True)))
         stations = stack.enter_context(contextlib.closing(Local(supply.target)))
@@ -126,4 +134,4 @@ def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
             device = f"{stations.identity.model} is {stations.identity.arch}"
             raise SetupError(f"{path} was built for {supply.arch}, and {device}; export it with that --arch")
         progress.say(f"Measuring {len(supply.tasks)} kernels on {stations.identity.text()}, into {log}.")
-        return Job(supply.tasks, supply, stations, log, progress).run(None, deadline)
+        return Job(supply.tasks, Lab(supply, stations, log, progress)).run(None, seconds)

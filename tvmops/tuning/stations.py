@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from tvmops.errors import SetupError
+from tvmops.errors import Error, SetupError
 from tvmops.runtime.records import Identity
 from tvmops.tuning import measure
 from tvmops.tuning.measure import Request
@@ -16,6 +18,10 @@ from tvmops.tuning.processes import CrashError, HangError, Worker
 PATIENCE, _SLOWEST = 20.0, 30
 #: A worker never unloads a library, and a system allows only so many.
 _REQUESTS_FOR_A_WORKER = 500
+
+
+class TaskError(SetupError):
+    """A workload cannot be measured, even with the default kernels. Others may be."""
 
 
 class Reply(NamedTuple):
@@ -37,8 +43,11 @@ class Stations(Protocol):
     def count(self) -> int:
         """How many requests can run at once."""
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        """The number and the reply of each request, as it ends. One without contenders only times the default."""
+    def run(self, requests: Sequence[Request], end: float = math.inf) -> Iterator[tuple[int, Reply]]:
+        """The number and the reply of each request, as it ends. None starts after `end` on the monotonic clock.
+
+        A request without contenders only times the default.
+        """
 
     def close(self) -> None:
         """Release the stations."""
@@ -78,8 +87,8 @@ class Local:
             if not request.contenders:
                 return Reply("ok", [[self._worker.call(None, measure.cost, request)]])
             patience = self._patience(request)
-        except CrashError as error:
-            raise SetupError(f"the default kernels could not run {request.workload.line()}: {error}") from None
+        except Error as error:
+            raise TaskError(f"{error}, for the workload {request.workload.line()[:300]}") from None
         failures: dict[type, str] = {CrashError: "crash", HangError: "hang"}
         try:
             fault, times = self._worker.call(patience, measure.compare, request)
@@ -92,8 +101,8 @@ class Local:
             self._worker.stop()
         return reply
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        return enumerate(map(self.answer, requests))
+    def run(self, requests: Sequence[Request], end: float = math.inf) -> Iterator[tuple[int, Reply]]:
+        return enumerate(map(self.answer, itertools.takewhile(lambda _: time.monotonic() < end, requests)))
 
     def close(self) -> None:
         self._worker.stop()

@@ -54,7 +54,7 @@ class Compiling:
 
     def current(self, task: Task, logged: Sequence[Record]) -> Knobs:
         target, model, arch, _ = self._device
-        known = dict(tuned.choices(task.form, target, arch, model or None, lambda _: task.declared, logged))
+        known = dict(tuned.choices(task.form, target, arch, model, lambda _: task.declared, logged))
         return known.get(task.bucket, ())
 
     def propose(self, task: Task, count: int, history: Sequence[Record]) -> list[Knobs]:

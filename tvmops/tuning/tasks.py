@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tvmops import ops
+from tvmops.errors import Error
 from tvmops.evaluation import replay, suite
 from tvmops.runtime import buckets
 from tvmops.runtime.records import TRIALS, Identity, Record
@@ -115,6 +117,28 @@ def find(workloads: Iterable[Workload], target: str) -> list[Task]:
         first = (kept := _spread(uses))[0]
         tasks.append(Task(form, kept, sum(use.work for use in uses) / first.work * first.workload.calls))
     return tasks
+
+
+def use_of(task: Task, workload: Workload, target: str) -> Use | None:
+    """A further workload of `task`, unless it is no valid call, lies in another bucket, or needs other kernels."""
+    try:
+        found = find([workload], target)
+    except Error:
+        return None
+    known = {form for use in task.uses for form in use.forms}
+    uses = (other.uses[0] for other in found if (other.form, other.bucket) == (task.form, task.bucket))
+    return next((use for use in uses if known.issuperset(use.forms)), None)
+
+
+def neighbour(workload: Workload) -> Workload:
+    """The workload with its long axes a little longer, and odd, so that no tile divides them."""
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Shaped):
+            return value
+        return value._replace(shape=tuple(length if length <= 16 else (length | 1) + 2 for length in value.shape))
+
+    return dataclasses.replace(workload, arguments={name: moved(value) for name, value in workload.arguments.items()})
 
 
 def of_benchmarks(operators: Sequence[str], types: Sequence[str], target: str, rows: int) -> list[Workload]:
