@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from helpers import command, python
+from helpers import ROOT, command, python
 from tvmops.evaluation import replay
 from tvmops.frameworks.recording import SIMILAR_SHAPES
 from tvmops.runtime import host, manifest, workloads
@@ -115,3 +115,10 @@ def test_a_device_needs_other_kernels_than_the_host():
     launches = replay.rehearse(Workload("sigmoid_focal_loss", arguments), "cuda")
     assert [form.entry.step for form, _ in launches] == ["copy", "forward", "copy", "gradient"]
     assert launches[1].sizes == {"rows": 8, "classes": 3}
+
+
+def test_the_manual_s_example_is_a_workload_file(tmp_path):
+    (tmp_path / "w").write_text((ROOT / "docs" / "bundles.md").read_text().split("```json")[1].split("```")[0])
+    found = workloads.read(tmp_path / "w")
+    assert len(found) >= 3
+    assert all(replay.rehearse(workload, "cuda") for workload in found)
