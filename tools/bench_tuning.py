@@ -107,12 +107,18 @@ def _their_problem(rows, depth, columns):
 
 
 def _run_metaschedule(folder, *shape):
+    import tvm
     from tvm.s_tir import meta_schedule
 
+    def build(module, target, _):
+        return tvm.tirx.build(module, target, pipeline="s_tir")
+
+    # Its own builder imports every tensor intrinsic in each new worker, which can take longer than its time limit.
+    builder = meta_schedule.builder.LocalBuilder(max_workers=host.usable_cpus(), f_build=build)
     # Small rounds, so that its model gets to learn within the time.
     problem = _their_problem(*map(int, shape))
     meta_schedule.tune_tir(
-        *problem, folder, 100_000, num_trials_per_iter=8, num_tuning_cores=host.usable_cpus(), seed=0
+        *problem, folder, 100_000, builder=builder, num_trials_per_iter=8, num_tuning_cores=host.usable_cpus(), seed=0
     )
 
 
@@ -124,9 +130,12 @@ def _their_best(shape):
     folder = FOLDER / f"metaschedule-{'x'.join(map(str, shape))}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    # Its workers also start seconds sooner if they find no PyTorch.
+    (folder / "torch.py").write_text("raise ImportError")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder.absolute()), *sys.path])}
     with (folder / "output.txt").open("w") as output:
         command = [sys.executable, __file__, "_run_metaschedule", folder, *map(str, shape)]
-        job = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        job = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
             sys.exit(f"MetaSchedule ended early with status {job.wait(THEIR_SECONDS)}; see {folder}")
