@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from tvmops.computes.graph import Graph
+import functools
+import operator
+
+from tvmops import dtypes
+from tvmops.computes.graph import Axes, Graph
 from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
 from tvmops.schedules.sizes import Count
 
 _ALIGNMENT = 64
+
+
+def elements(axes: Axes) -> Count:
+    """The product of some axes' extents."""
+    return functools.reduce(operator.mul, (Count(axis.name) for axis in axes))
 
 
 class Planner:
@@ -16,6 +25,11 @@ class Planner:
         self.knobs, self.slots = knobs, [*HEADER, *graph.entry.slots()]
         self.derived: dict[str, Size] = {STATUS: 0}
         self._workspace = Count(0)
+        #: The offset of each temporary array in the workspace.
+        self.temporaries = {
+            name: self.reserve(elements(field.axes) * dtypes.ITEMSIZE[field.dtype])
+            for name, field in graph.temporaries.items()
+        }
 
     def derive(self, name: str, value: Count) -> Count:
         """Give `value` a slot, so that kernels can read it."""

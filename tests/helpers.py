@@ -51,7 +51,7 @@ def assert_same(got, expected):
 def assert_accurate(operator, case, dtype="float32", target="llvm"):
     """Every function of the operator is within its bound of the float64 reference."""
     findings = list(accuracy.check(operator, case, dtype, np.random.default_rng(1), target))
-    assert len(findings) >= 2
+    assert findings
     assert not [(name, found) for name, found in findings if not found.share <= 1], case.options
 
 
@@ -126,6 +126,11 @@ def every_function(random, rows=37, columns=91):
         (tvmops.p_norm_grad, (up[:, 0].copy(), x), {"axis": 1}),
         (tvmops.mul, (x, y), {}),
         (tvmops.mul_grad, (up, x, y), {}),
+        (tvmops.softmax_cross_entropy, (x, z), {"axis": 0, "weight": z[:, 0].copy()}),
+        (tvmops.softmax_cross_entropy_and_grad, (x, classes % columns), {"label_smoothing": 0.1, "reduction": "mean"}),
+        (tvmops.softmax_focal_loss_grad, (up[:, 0].copy(), x, classes % columns), {"weight": z[0]}),
+        (tvmops.normalize, (x,), {}),
+        (tvmops.normalize_grad, (up, x), {"axis": 0}),
     ]
 
 

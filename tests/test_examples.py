@@ -42,3 +42,16 @@ def test_digits_trains_as_in_plain_pytorch():
     assert_close(losses, expected, 1e-4)
     assert losses[-1] < losses[0] / 4
     assert accuracy > 0.93
+
+
+def test_fine_tuning_follows_plain_pytorch_on_a_small_model():
+    example = runpy.run_path(str(ROOT / "examples" / "fine_tune.py"))
+
+    def losses(step):
+        torch.manual_seed(0)
+        body = torch.nn.Sequential(torch.nn.Embedding(97, 16), torch.nn.GRU(16, 16, batch_first=True))
+        return example["train"](example[step], body, body[0].weight, [torch.arange(90).view(3, 30)] * 30)[0]
+
+    ours = losses("tvmops_step")
+    assert_close(ours, losses("plain_step"))
+    assert ours[-1] < ours[0] - 0.02

@@ -16,7 +16,7 @@ from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import gpu as templates
 from tvmops.schedules.gpu.machine import machine_of
 
-ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.entries), *device.ENTRIES]
+ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.own_entries), *device.ENTRIES]
 SAMPLES = {
     "map": ("label_smooth", "forward", "general"),
     "map with sums": ("sigmoid_focal_loss", "both", "class"),
@@ -37,6 +37,9 @@ def cases(random, dtype):
     for shape, axis in (((300_001,), 0), ((70, 771), 1), ((2100, 3), 1), ((3000, 70), 0), ((9, 190, 5), 1)):
         yield "p_norm", Case((values(*shape),), {"axis": axis}), dtype
     yield "p_norm", Case((values(70_001, 2) * stored(1e30 if dtype == "float32" else 1, dtype),), {"axis": 0}), dtype
+    for shape, axis in (((37, 771), 1), ((2, 70_001), 1), ((3, 19, 301), 1)):
+        labels = random.integers(0, shape[axis], np.delete(shape, axis))
+        yield "softmax_cross_entropy", Case((values(*shape), labels), {"axis": axis, "label_smoothing": 0.1}), dtype
     for rows, depth, columns in ((1161, 40, 136), (133, 9, 259), (1, 1, 1)):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {}), dtype
 

@@ -10,6 +10,7 @@ from tvmops.evaluation import accuracy
 from tvmops.evaluation.suite import Exact, stored
 
 FOCAL, ENTROPY, LN2 = "sigmoid_focal_loss", "sigmoid_cross_entropy_with_logits", math.log(2)
+SOFTMAX = "softmax_cross_entropy"
 
 # Operator, type, arguments, options, value, gradient of its sum. The values are from mpmath.
 CASES = {
@@ -51,6 +52,16 @@ CASES = {
         np.broadcast_to(2.0**-12, 2**24),
     ),
     "pytorch-2421-zero-vector": ("p_norm", "float32", ([0, 0],), {}, 0, [0, 0]),
+    "pytorch-32137-eps-in-float16": ("normalize", "float16", ([[0, 0]],), {}, [[0, 0]], [[math.inf, math.inf]]),
+    "pytorch-70348-all-ignored": (SOFTMAX, "float32", ([[1, 2, 3]], [-100]), {"reduction": "mean"}, 0, [[0, 0, 0]]),
+    "pytorch-73205-smoothing-and-ignoring": (
+        SOFTMAX,
+        "float32",
+        ([[1, 2, 3], [0, 0, 5]], [2, -100]),
+        {"label_smoothing": 0.1, "reduction": "mean"},
+        0.5076059644443803,
+        [[0.05669723983704712, 0.21139513772146432, -0.26809237755851145], [0, 0, 0]],
+    ),
     "pytorch-44452-p-below-1": ("p_norm", "float32", ([0, 1, 4],), {"p": 0.5}, 9, [0, 3, 1.5]),
 }
 
@@ -68,3 +79,8 @@ def test_reported_case(name, default_target):
         assert got.dtype.name == dtype
         assert accuracy.deviation(got, Exact(expected, abs(expected), bound=2e-6), dtype).share <= 1
         assert not got[expected == 0].any()
+
+
+def test_pytorch_12670_a_label_out_of_range_is_refused(default_target):
+    with pytest.raises(ValueError, match=r"labels\[0\] is -4"):
+        tvmops.softmax_cross_entropy(np.float32([[1, 2, 3]]), [-4])

@@ -32,6 +32,9 @@ def cases(random, dtype=np.float32):
         yield "p_norm", Case((values(*shape),), {"axis": axis})
     for shape, axis in (((2101, narrow), 1) for narrow in range(2, 9)):
         yield "p_norm", Case((values(*shape),), {"axis": axis})
+    for shape, axis in (((1101, 1001), 1), ((2, 300_001), 1), ((3, 19, 2101), 1), ((2101, 5), 1)):
+        labels = random.integers(0, shape[axis], np.delete(shape, axis))
+        yield "softmax_cross_entropy", Case((values(*shape), labels), {"axis": axis, "label_smoothing": 0.1})
     for rows, depth, columns in ((1061, 530, 37), (263, 9, 2051), (2112, 3, 2048), (1, 1, 1)):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {})
 

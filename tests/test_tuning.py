@@ -199,17 +199,20 @@ def test_the_model_beats_chance_and_learns_from_other_kernels():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ops.catalogue())
 def test_every_function_has_valid_inputs_and_a_reference(random, name, dtype):
-    function, gradient, *fused = ops.catalogue()[name].functions
+    function, *companions = ops.catalogue()[name].functions
     for arguments, options in list(suite.load(name).cases(random, dtype))[1:24:4]:
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
-        backward = {key: given[key] for key in given if key in inspect.signature(gradient).parameters}
-        backward["grad_output"] = function(**given)
-        for called, values in ((function, given), (gradient, backward), *((both, given) for both in fused)):
+        for called in (function, *companions):
+            parameters = inspect.signature(called).parameters
+            values = {
+                key: value for key, value in (given | {"grad_output": function(**given)}).items() if key in parameters
+            }
             problem = Problem(Workload(called.__name__, describe(called, values).arguments), places.HOST)
             results = problem.checked.run()
             assert problem.fault(results) == ""
-            if replay.get(results[-1]).any():
-                assert "outside their bounds" in problem.fault([*results[:-1], problem.timed.run()[-1]])
+            others = problem.timed.run()
+            if not np.array_equal(replay.get(results[0]), replay.get(others[0])):
+                assert "outside their bounds" in problem.fault(others)
 
 
 def test_the_check_is_strict_where_a_workload_s_own_would_not_be():

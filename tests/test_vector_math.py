@@ -49,6 +49,14 @@ def test_exp_of_minus(dtype):
 
 
 @both_types
+@pytest.mark.parametrize("part", [0, 1], ids=["value", "slope"])
+def test_tanh(dtype, part):
+    x = np.concatenate([sweep(1e-30, 40, dtype), -sweep(0.1, 1, dtype)])
+    got = run_formula(lambda _, x: vector_math.tanh(x)[part], dtype, x)
+    assert_within(*errors(lambda m, x: (m.tanh(x), m.cosh(x) ** -2)[part], dtype, [got], x), dtype, (1e-6, 1e-15))
+
+
+@both_types
 def test_log1p(dtype):
     x = sweep(np.finfo(dtype).tiny, 1, dtype)
     got = run_formula(lambda _, x: vector_math.log1p(x), dtype, x)

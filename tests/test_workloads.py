@@ -21,6 +21,7 @@ for step in range(3):
     loss.backward(torch.tensor(3.0), retain_graph=True)
     loss.backward()
     tvmops.p_norm(np.ones((2, 3, 4), np.float16), np.inf, axis=(0, 2), out=np.empty(3, np.float16))
+    tvmops.clip_by_global_norm_((one.grad for one in [weights]), 1e9)
 print(weights.grad.sum().item())
 """
 
@@ -33,6 +34,7 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
         {"format": 1, "call": "mul", "x": "bfloat16[4, 5]", "y": "bfloat16[7, 5].T", "gradient": True},
         {"format": 1, "call": "sigmoid_focal_loss", **focal, "gradient": True},
         {"format": 1, "call": "p_norm", "x": "float16[2, 3, 4]", "p": "inf", "axis": [0, 2], "gradient": False},
+        {"format": 1, "call": "clip_by_global_norm_", "arrays": ["float32[7, 5]"], "max_norm": 1e9, "gradient": False},
     ]
     command("compile", "--workloads", calls, "--arch", host.architectures()[-1], "-o", bundle)
     (held,) = manifest.read(bundle).kernels.values()
@@ -44,6 +46,8 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
         "p_norm.forward.extreme.float16",
         "p_norm.forward.extreme.float64",
         "p_norm.settle.general.float16",
+        *("p_norm.forward.2.float32", "p_norm.forward.2.float64", "p_norm.settle.general.float32"),
+        "clip_by_global_norm_.scale.general.float32",
     }
     assert python(TRAINING, TVMOPS_BUNDLE=bundle, TVMOPS_JIT=0, TVMOPS_CACHE_DIR=tmp_path / "none").stdout == result
 
@@ -87,7 +91,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("[" * 50_000, "this is not JSON"),
         ("[]", "expected an object"),
         ('{"x": "float32[3]"}', '"call" is missing'),
-        ('{"call": "norm"}', "expected one of label_smooth"),
+        ('{"call": "norm"}', "expected one of clip_by_global_norm_"),
         ('{"call": "p_norm"}', "p_norm needs x"),
         ('{"call": "p_norm", "x": "float32[3]", "X": "float32[4]"}', "'x' is given twice"),
         ('{"call": "p_norm", "x": "float32[3]", "dim": 0}', "takes no 'dim'"),

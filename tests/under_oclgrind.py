@@ -12,18 +12,16 @@ import libraries
 import tvmops
 from helpers import loading
 from tvmops import ops
-from tvmops.evaluation.suite import stored
-from tvmops.runtime import artifact, kernels, opencl
+from tvmops.evaluation import accuracy
+from tvmops.evaluation.suite import Case, stored
+from tvmops.runtime import artifact, kernels, opencl, tuned
 
 operator, dtype, *fault = sys.argv[1:]
 random, library = np.random.default_rng(0), libraries.OpenCl()
-function, gradient, *fused = ops.catalogue()[operator].functions
+function, *companions = ops.catalogue()[operator].functions
 # Small shares bring every regime within reach of small arrays.
-KNOBS = {
-    "map": {"map_threads": 64, "map_vectors": 1},
-    "reduce": {"reduce_threads": 64, "reduce_vectors": 1},
-    "matmul": {"matmul_threads": 64, "matmul_large_from": 1},
-}
+KNOBS = {"map_threads": 64, "map_vectors": 1, "reduce_threads": 64, "reduce_vectors": 1}
+KNOBS |= {"matmul_threads": 64, "matmul_large_from": 1}
 
 
 def values(*shape):
@@ -59,9 +57,49 @@ def products():
     yield (library.put(stored(np.ones((5, 9)), dtype).T), library.put(stored(np.ones((3, 5)), dtype).T)), {}
 
 
+def softmax_losses():
+    is_focal = operator == "softmax_focal_loss"
+    for own in [{"gamma": 2}, {"gamma": 9}] if is_focal else [{"label_smoothing": 0.1}]:
+        for rows, classes in ((21, 13), (1, 2100)):
+            options = {**own, "weight": library.put(np.arange(classes)), "sample_weight": values(rows)}
+            yield (values(rows, classes), library.put(random.integers(-1, 15, rows))), {**options, "reduction": "mean"}
+    if not is_focal:
+        yield (values(3, 5, 7), values(3, 5, 7)), {"axis": 1}
+
+
+def heads():
+    arguments = values(11, 5), values(19, 5), library.put(random.integers(-1, 21, 11))
+    yield arguments, {"bias": values(19), "reduction": "mean"}
+    yield arguments, {"softcap": 3, "weight": values(19)}
+
+
+def normalisations():
+    for p in (2, math.inf):
+        for shape, axis in (((2, 2100), 1), ((5, 3), 1), ((90, 9), 0)):
+            yield (values(*shape),), {"p": p, "axis": axis}
+
+
+def lists():
+    yield ([values(43, 13), values(1), values(0)],), {"max_norm": 1} if operator.endswith("_") else {}
+
+
+CALLS = {
+    "clip_by_global_norm_": lists,
+    "global_norm": lists,
+    "label_smooth": smoothings,
+    "linear_cross_entropy": heads,
+    "mul": products,
+    "normalize": normalisations,
+    "p_norm": norms,
+    "sigmoid_cross_entropy_with_logits": losses,
+    "sigmoid_focal_loss": losses,
+    "softmax_cross_entropy": softmax_losses,
+    "softmax_focal_loss": softmax_losses,
+}
+
+
 def knobs(spec):
-    pattern = {"p_norm.forward": "reduce", "mul.forward": "matmul", "layout.copy": ""}.get(spec.entry.name, "map")
-    return {"knobs": tuple(KNOBS.get(pattern, {}).items())}
+    return {"knobs": tuple((knob.name, KNOBS[knob.name]) for knob in tuned.declared_now(spec) if knob.name in KNOBS)}
 
 
 def faulty(spec, fetch=artifact.fetch):
@@ -75,11 +113,16 @@ if fault:
 device = opencl.default_stream().device
 assert "Oclgrind" in device.model
 with loading(knobs):
-    for arguments, options in {"p_norm": norms, "label_smooth": smoothings, "mul": products}.get(operator, losses)():
+    for arguments, options in CALLS[operator]():
         result = function(*arguments, **options)
-        gradient(result, *(() if function is tvmops.label_smooth else arguments), **options)
-        for both in fused:
+        for gradient in companions[:1]:
+            gradient(result, *(() if function is tvmops.label_smooth else arguments), **options)
+        for both in companions[1:]:
             both(*arguments, **options)
+    if operator == "linear_cross_entropy":
+        # Autograd alone scales gradients that need no rounding.
+        case = Case((stored(np.ones((3, 2)), dtype), stored(np.eye(2), dtype), np.arange(3) % 2), {"reduction": "sum"})
+        list(accuracy.through_autograd(operator, case, dtype, "opencl"))
     library.queue.finish()
-    forms = [form for entry in ops.catalogue()[operator].entries for form in entry.forms("opencl")]
+    forms = [form for entry in ops.catalogue()[operator].own_entries for form in entry.forms("opencl")]
     assert not [form for form in forms if form[1] == dtype and (form[0], device, *form[1:]) not in kernels.loaded]

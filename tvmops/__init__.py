@@ -1,8 +1,16 @@
 """Fast, exact training operators, compiled by TVM."""
 
 from tvmops.errors import Error
+from tvmops.ops.clip_by_global_norm_ import clip_by_global_norm_
+from tvmops.ops.global_norm import global_norm
 from tvmops.ops.label_smooth import label_smooth, label_smooth_grad
+from tvmops.ops.linear_cross_entropy import (
+    linear_cross_entropy,
+    linear_cross_entropy_and_grad,
+    linear_cross_entropy_grad,
+)
 from tvmops.ops.mul import mul, mul_grad
+from tvmops.ops.normalize import normalize, normalize_grad
 from tvmops.ops.p_norm import p_norm, p_norm_grad
 from tvmops.ops.sigmoid_cross_entropy_with_logits import (
     sigmoid_cross_entropy_with_logits,
@@ -10,6 +18,12 @@ from tvmops.ops.sigmoid_cross_entropy_with_logits import (
     sigmoid_cross_entropy_with_logits_grad,
 )
 from tvmops.ops.sigmoid_focal_loss import sigmoid_focal_loss, sigmoid_focal_loss_and_grad, sigmoid_focal_loss_grad
+from tvmops.ops.softmax_cross_entropy import (
+    softmax_cross_entropy,
+    softmax_cross_entropy_and_grad,
+    softmax_cross_entropy_grad,
+)
+from tvmops.ops.softmax_focal_loss import softmax_focal_loss, softmax_focal_loss_and_grad, softmax_focal_loss_grad
 from tvmops.runtime.kernels import load_bundle
 from tvmops.tuning import tune
 
@@ -17,11 +31,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Error",
+    "clip_by_global_norm_",
+    "global_norm",
     "label_smooth",
     "label_smooth_grad",
+    "linear_cross_entropy",
+    "linear_cross_entropy_and_grad",
+    "linear_cross_entropy_grad",
     "load_bundle",
     "mul",
     "mul_grad",
+    "normalize",
+    "normalize_grad",
     "p_norm",
     "p_norm_grad",
     "sigmoid_cross_entropy_with_logits",
@@ -30,5 +51,11 @@ __all__ = [
     "sigmoid_focal_loss",
     "sigmoid_focal_loss_and_grad",
     "sigmoid_focal_loss_grad",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_and_grad",
+    "softmax_cross_entropy_grad",
+    "softmax_focal_loss",
+    "softmax_focal_loss_and_grad",
+    "softmax_focal_loss_grad",
     "tune",
 ]

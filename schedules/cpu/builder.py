@@ -112,6 +112,9 @@ class Memory:
     def stream(self, at: Expr, value: Expr) -> None:
         """Write past the caches. The address must be a multiple of the vector's size, or of 64."""
         words = type_of(value)[1] * dtypes.ITEMSIZE[self.dtype] // 4
+        if words < 2:
+            self.store(at, value)
+            return
         name = f"{self._function.name}_stream_{words}"
         self._function.imports[name] = _STREAM.format(name=name, words=words, alignment=min(4 * words, 64))
         self._function.call(name, self.address_of(at), tirx.reinterpret(vector_type("int32", words), value))

@@ -6,7 +6,6 @@ The cuts depend on the shape alone, so sums have the same bits on any number of 
 from __future__ import annotations
 
 import functools
-import operator
 
 from tvm import tirx
 
@@ -20,10 +19,11 @@ from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.operands import Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
-from tvmops.schedules.cpu.rows import Rows
+from tvmops.schedules.cpu.rows import Rows, look_up
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
 from tvmops.schedules.fields import kind_of, name_of, reachable
 from tvmops.schedules.knobs import Knob
+from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
 
 #: Terms that a lane adds in the type of the arithmetic, before the sum goes on in float64.
@@ -69,7 +69,7 @@ class _Loop:
 
     def _streams(self, name: str, dtype: str, size: Expr) -> Expr:
         """Whether a result is so large that the caches could not keep it, and is not written over an input."""
-        f, address = self.f, self.f.slot(name)
+        f, address = self.f, self.f.array(name, dtype).address
         large = size * dtypes.ITEMSIZE[dtype] >= f.program.knobs["map_stream_megabytes"] << 20
         apart = (tirx.NE(address, memory.address) for memory in self.arrays.values())
         return f.let(pick(tirx.all(large, remainder(address, CACHE_LINE) == 0, *apart), 1, 0)) > 0
@@ -109,9 +109,12 @@ class _Loop:
 
     def _values(self, blocks: dict[Field, Block], at: Expr, count: Expr | None) -> Vectors:
         def supply(field: Field) -> Expr | None:
-            return from_memory(blocks[field].load(at, self.lanes, count), field) if field in blocks else None
+            if field in blocks:
+                return from_memory(blocks[field].load(at, self.lanes, count), field)
+            return look_up(self.f, field, values, self.lanes) if kind_of(field) == "table" else None
 
-        return self.f.vectors(self.lanes, supply)
+        values = self.f.vectors(self.lanes, supply)
+        return values
 
     def _vector(self, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> None:
         f, lanes, values = self.f, self.lanes, self._values(blocks, at, count)
@@ -149,11 +152,14 @@ def _read_total(totals: Count, number: int, f: Kernel) -> Expr:
 def schedule(program: Program, step: Map) -> None:
     """Add the launches of `step`."""
     length, block = program.knobs["map_task"], program.knobs["map_block"]
-    size = program.derive("size", functools.reduce(operator.mul, (Count(axis.name) for axis in step.axes)))
+    size = program.derive("size", elements(step.axes))
     tasks = program.derive("tasks", Count(step.when).pick(size.pieces(length), 0))
     partials = program.reserve(tasks * (8 * len(step.sums)))
 
     f = program.kernel("map")
+    if step.only_if is not None:
+        with f.when(tirx.Not(f.uniform(step.only_if))):
+            f.leave()
     loop, end = _Loop(f, step, f.slot(size)), f.let(least((f.task + 1) * length, f.slot(size)))
     with f.loop(f.task * length, end, block) as start:
         loop.block(start, f.let(least(block, end - start)))

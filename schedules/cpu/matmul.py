@@ -9,6 +9,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvmops import dtypes
+from tvmops.computes.field import Field
 from tvmops.computes.graph import Matmul
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, spread, zeros
@@ -22,17 +23,16 @@ from tvmops.schedules.sizes import Count
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
     """The choices of this template."""
+    is_widest = machine.vector_bytes == 64
     return (
         Knob("matmul_rows", 6, (3, 4, 6, 8, 12)),  # the tile of sums in registers: its rows,
         Knob("matmul_vectors", machine.registers // 8, (1, 2, 4)),  # and its vectors in a row
         Knob("matmul_unroll", 4, (1, 2, 4, 8)),
-        Knob("matmul_depth", 256, (64, 128, 192, 256, 384, 512)),  # terms that are packed together
-        Knob(
-            "matmul_panel_bytes", 1024, (256, 512, 1024, 2048, 4096)
-        ),  # the width of the right factor that stays in L2
+        Knob("matmul_depth", 512 if is_widest else 256, (64, 128, 192, 256, 384, 512)),  # terms packed together
+        Knob("matmul_panel_bytes", 512 if is_widest else 1024, (256, 512, 1024, 2048, 4096)),  # columns kept in L2
         Knob("matmul_block_rows", 528, (96, 192, 264, 528, 1056)),  # the largest block of a task
         Knob("matmul_block_columns", 1024, (512, 1024, 2048)),
-        Knob("matmul_pack_left", 1, (0, 1)),  # 0 reads a row-major left factor where it lies, if its type allows
+        Knob("matmul_pack_left", 0, (0, 1)),  # 0 reads a row-major left factor where it lies, if its type allows
         Knob("matmul_prefetch", 2, (1, 2, 4, 8)),  # rows to read ahead while packing
         Knob("matmul_thread_work", 1 << 19, (1 << 17, 1 << 19, 1 << 21, 1 << 23)),  # products that are worth a thread
     )
@@ -155,17 +155,22 @@ class _Block:
                 total.set(total.value + partial.load(i * self.tile_columns + j, lanes))
         with f.when(tirx.all(last, row + self.tile_rows <= self.rows, column + vectors * lanes <= self.columns)):
             for (i, j), total in sums.items():
-                result.store(i * self.stride + j, self._finished(total.value))
+                result.store(i * self.stride + j, self._finished(total.value, result, i * self.stride + j))
         with f.otherwise():
             for (i, j), total in sums.items():
                 partial.store(i * self.tile_columns + j, total.value)
             count = f.let(least(vectors * lanes, self.columns - column))
             with f.when(last), f.loop(0, least(self.tile_rows, self.rows - row)) as i, f.loop(0, count, lanes) as j:
-                value = self._finished(partial.load(i * self.tile_columns + j, lanes))
+                value = self._finished(
+                    partial.load(i * self.tile_columns + j, lanes), result, i * self.stride + j, count - j
+                )
                 result.store(i * self.stride + j, value, count - j)
 
-    def _finished(self, sums: Expr) -> Expr:
-        return self.f.vectors(self.lanes, {self.product: sums}.get)[self.step.store]
+    def _finished(self, sums: Expr, result: Memory, at: Expr, count: Expr | None = None) -> Expr:
+        def supply(field: Field) -> Expr | None:
+            return sums if field is self.product else result.load(at, self.lanes, count) if field.source else None
+
+        return self.f.vectors(self.lanes, supply)[self.step.store]
 
 
 def schedule(program: Program, step: Matmul) -> None:

@@ -88,7 +88,9 @@ class Kernel(Function):
         return self._read[key]
 
     def array(self, name: str, dtype: str) -> Memory:
-        """The memory of an array parameter."""
+        """The memory of an array parameter or of a temporary."""
+        if name in self.program.temporaries:
+            return self.workspace(self.program.temporaries[name], dtype)
         return self.memory(self.slot(name), dtype)
 
     def workspace(self, offset: Count, dtype: str) -> Memory:
@@ -101,14 +103,17 @@ class Kernel(Function):
         with self.on_entry():
             return self.memory(self._scratch + start, dtype)
 
-    def _wanted(self, name: str) -> Expr:
+    def wanted(self, name: str) -> Expr:
+        """Whether an array has an address."""
+        if name in self.program.temporaries:
+            return tirx.const(True)
         return tirx.NE(self.slot(name), tirx.const(0, "int64"))
 
     def _supply(self, field: Field) -> Expr | None:
         if kind_of(field) == "scalar":
             return self.slot(name_of(field), field.dtype)
         if kind_of(field) == "wanted":
-            return self._wanted(name_of(field))
+            return self.wanted(name_of(field))
         if kind_of(field) == "operand":
             return self.program.read_operand(field, self)
         return self.program.scalars[field](self) if field in self.program.scalars else None
@@ -142,7 +147,7 @@ class Kernel(Function):
         `streamed` has a condition for each, under which it is written past the caches.
         """
         for name, value in {name: values[field] for name, field in stores.items()}.items():
-            with self.when(self._wanted(name)):
+            with self.when(self.wanted(name)):
                 memory = self.array(name, stores[name].dtype)
                 if streamed is None:
                     memory.store(at, value, count)

@@ -16,10 +16,12 @@ from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import kind_of, name_of, reachable
 
 
-def _look_up(f: Kernel, field: Field, values: Vectors, lanes: int) -> Expr:
+def look_up(f: Kernel, field: Field, values: Vectors, lanes: int) -> Expr:
+    """The entries of a table."""
+    assert field.source
     index, inside, size = field.inputs
     position, found = values[index], values[inside]
-    default = spread(field.tensor.op.body[0].args[2], lanes)
+    default = spread(tirx.const(field.source.default, field.dtype), lanes)
     value = f.cell(default)
     with f.when(f.uniform(size) > 0):
         entries = f.array(name_of(field), field.dtype).gather(tirx.Select(found, position, zeros("int64", lanes)))
@@ -53,7 +55,7 @@ class Rows:
 
             def supply(field: Field) -> Expr | None:
                 if kind_of(field) == "table":
-                    return _look_up(f, field, values, lanes)
+                    return look_up(f, field, values, lanes)
                 return blocks[field].load(at, lanes, count - at) if field in blocks else None
 
             values = f.vectors(lanes, supply)

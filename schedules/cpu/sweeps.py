@@ -1,4 +1,4 @@
-"""The three inner loops of a reduction: along long rows, over many short rows at once, and across rows."""
+"""The three inner loops of a pass: along long rows, over many short rows at once, and across rows."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Axes
-from tvmops.schedules.builder import Cell, Expr, least, pick, remainder
+from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, shuffle, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE
+from tvmops.schedules.cpu.operands import Block
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.vectorise import from_memory
-from tvmops.schedules.fields import COMBINE, kind_of, name_of, reachable
+from tvmops.schedules.cpu.vectorise import Vectors, from_memory
+from tvmops.schedules.fields import COMBINE, kind_of, name_of
+from tvmops.schedules.passes import Pass
 
 #: Terms that a lane adds before the sum goes on in float64, and the longest row that counts as short.
 _RUN, _SHORT = 16, 20
+#: The shortest row whose results bypass the caches. Its two ends do not.
+_STREAMED_ROW = 256
 
 
 class Tile(NamedTuple):
@@ -29,26 +33,47 @@ class Tile(NamedTuple):
     rows: Expr
     inners: Expr
     first_element: Expr
+    first_row: Expr
     first_result: Expr
     chunk: Expr
 
 
 class Sweep:
-    """Reduces `tile` into `found`. `given` holds, for each result, the values that its terms depend on."""
+    """Makes one pass over `tile`. `given` and `found` hold a value for each result: what it reads, and its reductions.
+
+    A pass that `looks_ahead` has its own elements in cache, and fetches the next tile's while it computes.
+    """
 
     def __init__(
-        self, f: Kernel, axes: Axes, reduction: Field, tile: Tile, given: dict[Field, Memory], found: Memory
+        self,
+        f: Kernel,
+        axes: Axes,
+        work: Pass,
+        tile: Tile,
+        given: dict[Field, Memory],
+        found: dict[Field, Memory],
+        looks_ahead: bool,
     ) -> None:
-        self.f, self.tile, self.given, self.found = f, tile, given, found
-        self.term, self.combine, self.lanes = reduction.inputs[0], COMBINE[kind_of(reduction)], f.program.lanes
+        self.f, self.stores, self.tile, self.given, self.found = f, work.stores, tile, given, found
+        self.lanes, self.wide = f.program.lanes, f.program.lanes * f.program.knobs["reduce_vectors"]
         outer, self.length, self.inner = (f.slot(axis.name) for axis in axes)
+        self.size = f.let(outer * self.length * self.inner)
         #: Elements from the tile's start to the array's end. A vector may read past its row, but not past this.
-        self.readable = f.let(outer * self.length * self.inner - tile.first_element)
+        self.readable = f.let(self.size - tile.first_element)
         self.arrays = {
             field: f.array(name_of(field), field.dtype).from_element(tile.first_element)
-            for field in reachable([self.term], stop=lambda field: field.axes != axes)
+            for field in work.leaves
             if kind_of(field) == "array"
         }
+        self.columns = {field: self._column_or_default(field) for field in work.leaves if kind_of(field) == "column"}
+        self.next_tile = f.let(tile.outers * tile.rows) if looks_ahead else None
+
+    def _column_or_default(self, field: Field) -> Block:
+        f, address, default = self.f, self.f.slot(name_of(field)), self.f.scratch(self.wide, field.dtype)
+        assert field.source
+        default.store(0, spread(tirx.const(field.source.default, field.dtype), self.wide))
+        memory = f.memory(pick(address == 0, default.address, address), field.dtype)
+        return Block(memory, f.let(pick(address == 0, 0, -1)))
 
     def write(self) -> None:
         """Emit the loops, and the choice between them."""
@@ -56,90 +81,147 @@ class Sweep:
         with f.when(self.inner > 1):
             self._across()
         with f.otherwise():
+            if self.stores:
+                self._along()
+                return
             with f.when(self.length > _SHORT):
                 self._along()
             with f.otherwise():
                 self._short_rows()
 
-    def _terms(self, lanes: int, element: Callable[[Memory], Expr], known: dict[Field, Expr]) -> Expr:
-        def supply(field: Field) -> Expr | None:
-            return element(self.arrays[field]) if field in self.arrays else known.get(field)
+    def _values(
+        self, lanes: int, element: Callable[[Memory], Expr], known: dict[Field, Expr], row: Expr, along: bool = False
+    ) -> Vectors:
+        """The fields at one vector. Its lanes lie `along` the axis from `row` on, or are all at `row`."""
+        row = self.tile.first_row + row
 
-        return self.f.vectors(lanes, supply)[self.term]
+        def supply(field: Field) -> Expr | None:
+            if field in self.arrays:
+                return element(self.arrays[field])
+            if field in self.columns:
+                column = self.columns[field]
+                return column.load(row, lanes, self.length - row) if along else spread(column.load(row, 1), lanes)
+            if kind_of(field) == "index":
+                return counting(row, lanes) if along else spread(convert(row, "int32"), lanes)
+            return known.get(field)
+
+        return self.f.vectors(lanes, supply)
 
     def _known(self, read: Callable[[Memory], Expr]) -> dict[Field, Expr]:
         return {field: from_memory(read(memory), field) for field, memory in self.given.items()}
 
-    def _add(self, total: Cell, value: Expr) -> None:
-        total.set(self.combine(total.value, value))
+    def _runs(self, lanes: int) -> dict[Field, Cell]:
+        """A variable for each reduction, in the type of its terms."""
+        return {field: self.f.cell(zeros(field.inputs[0].dtype, lanes)) for field in self.found}
+
+    def _add(self, runs: dict[Field, Cell], values: Vectors) -> None:
+        for field, run in runs.items():
+            run.set(COMBINE[kind_of(field)](run.value, values[field.inputs[0]]))
 
     def _prefetch(self, at: Expr, lanes: int) -> None:
         distance = self.f.program.knobs["reduce_prefetch"]
         for memory in self.arrays.values() if distance else ():
             size = dtypes.ITEMSIZE[memory.dtype]
-            for ahead in range(distance, distance + lanes * size, CACHE_LINE):
-                memory.prefetch(at + ahead // size)
+            for line in range(0, lanes * size, CACHE_LINE):
+                memory.prefetch(at + (distance + line) // size)
+                if self.next_tile is not None:
+                    memory.prefetch(at + self.next_tile + line // size, level=2)
+
+    def _streaming(self, origin: Expr) -> tuple[dict[str, Expr], Expr]:
+        """Whether the row's results bypass the caches, and the elements before the first whole cache line."""
+        if len(self.stores) != 1:
+            return dict.fromkeys(self.stores, tirx.const(False)), index(0)
+        f, ((name, field),) = self.f, self.stores.items()
+        size, memory = dtypes.ITEMSIZE[field.dtype], f.array(name, field.dtype).from_element(self.tile.first_element)
+        large = self.size * size >= f.program.knobs["reduce_stream_megabytes"] << 20
+        apart = (tirx.NE(memory.address, given.address) for given in self.arrays.values())
+        streams = f.let(pick(tirx.all(large, self.tile.rows >= _STREAMED_ROW, *apart), 1, 0)) > 0
+        head = quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), size)
+        return {name: streams}, f.let(pick(streams, head, 0))
+
+    def _ends(self, result: Expr, origin: Expr, start: Expr, stop: Expr, totals: dict[Field, Cell]) -> None:
+        """The part of a row that fills no wide vector."""
+        f, lanes = self.f, self.lanes
+        known = self._known(lambda memory: spread(memory.load(result), lanes))
+        with f.loop(start, stop, lanes) as at:
+            self._prefetch(at, lanes)
+            values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, at - origin, True)
+            for field, total in totals.items():
+                term = field.inputs[0]
+                terms = tirx.Select(first_lanes(stop - at, lanes), values[term], zeros(term.dtype, lanes))
+                total.set(COMBINE[kind_of(field)](total.value, convert(terms, field.dtype)))
+            f.store_results(self.stores, values, self.tile.first_element + at, stop - at)
 
     def _along(self) -> None:
-        f, lanes, rows = self.f, self.lanes, self.tile.rows
-        wide, dtype = lanes * f.program.knobs["reduce_vectors"], self.term.dtype
-        whole = f.let(rows - remainder(rows, wide))
+        f, lanes, wide, rows = self.f, self.lanes, self.wide, self.tile.rows
         with f.loop(0, self.tile.outers) as result:
-            origin, total = f.let(result * self.length), f.cell(zeros(self.found.dtype, lanes))
+            origin = f.let(result * self.length)
+            totals = {field: f.cell(zeros(field.dtype, lanes)) for field in self.found}
+            streamed, head = self._streaming(origin)
+            first, end = f.let(origin + head), f.let(origin + rows - remainder(rows - head, wide))
+            if self.stores:
+                self._ends(result, origin, origin, first, totals)
             known = self._known(lambda memory: spread(memory.load(result), wide))
-            with f.loop(origin, origin + whole, _RUN * wide) as start:
-                run = f.cell(zeros(dtype, wide))
-                with f.loop(start, least(start + _RUN * wide, origin + whole), wide) as at:
+            with f.loop(first, end, _RUN * wide) as start:
+                runs = self._runs(wide)
+                with f.loop(start, least(start + _RUN * wide, end), wide) as at:
                     self._prefetch(at, wide)
-                    self._add(run, self._terms(wide, lambda memory: memory.load(at, wide), known))
-                self._add(total, convert(f.fold(run.value, self.combine, lanes), self.found.dtype))
-            known = self._known(lambda memory: spread(memory.load(result), lanes))
-            with f.loop(origin + whole, origin + rows, lanes) as at:
-                self._prefetch(at, lanes)
-                terms = self._terms(lanes, lambda memory: memory.load(at, lanes, self.readable - at), known)
-                terms = tirx.Select(first_lanes(origin + rows - at, lanes), terms, zeros(dtype, lanes))
-                self._add(total, convert(terms, self.found.dtype))
-            self.found.store(result, f.fold(total.value, self.combine))
+                    values = self._values(wide, lambda memory: memory.load(at, wide), known, at - origin, True)
+                    self._add(runs, values)
+                    f.store_results(self.stores, values, self.tile.first_element + at, None, streamed)
+                for field, run in runs.items():
+                    combine, total = COMBINE[kind_of(field)], totals[field]
+                    total.set(combine(total.value, convert(f.fold(run.value, combine, lanes), field.dtype)))
+            self._ends(result, origin, end, f.let(origin + rows), totals)
+            for field, total in totals.items():
+                self.found[field].store(result, f.fold(total.value, COMBINE[kind_of(field)]))
 
-    def _column(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
+    def _shuffled(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
         rows = memory.load(origin, self.lanes * width)
         return self.f.let(shuffle([rows], [column + width * lane for lane in range(self.lanes)]))
 
     def _short_rows(self) -> None:
-        f, lanes = self.f, self.lanes
+        f, lanes, width = self.f, self.lanes, self.f.program.knobs["reduce_width"]
         last, length = (spread(convert(size, "int32"), lanes) for size in (self.tile.outers - 1, self.length))
-        width = f.program.knobs["reduce_width"]
         shuffled = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
+
+        def keep(result: Expr, runs: dict[Field, Cell]) -> None:
+            for field, run in runs.items():
+                self.found[field].store(result, convert(run.value, field.dtype))
+
         with f.loop(0, shuffled, lanes) as result:
-            known, run = self._known(lambda memory: memory.load(result, lanes)), f.cell(zeros(self.term.dtype, lanes))
+            known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
             self._prefetch(result * width, lanes * width)
-            for at in range(width):
-                self._add(run, self._terms(lanes, functools.partial(self._column, result * width, width, at), known))
-            self.found.store(result, convert(run.value, self.found.dtype))
+            for row in range(width):
+                element = functools.partial(self._shuffled, result * width, width, row)
+                self._add(runs, self._values(lanes, element, known, row))
+            keep(result, runs)
         with f.loop(shuffled, self.tile.outers, lanes) as result:
             origins = f.let(convert(tirx.Min(counting(result, lanes), last) * length, "int64"))
-            known, run = self._known(lambda memory: memory.load(result, lanes)), f.cell(zeros(self.term.dtype, lanes))
+            known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
             with f.loop(0, self.length) as at:
-                self._add(run, self._terms(lanes, lambda memory: memory.from_element(at).gather(origins), known))
-            self.found.store(result, convert(run.value, self.found.dtype))
+                self._add(runs, self._values(lanes, lambda memory: memory.from_element(at).gather(origins), known, at))
+            keep(result, runs)
 
     def _across(self) -> None:
         f, lanes, tile, together = self.f, self.lanes, self.tile, self.f.program.knobs["reduce_rows"]
         with f.loop(0, tile.outers) as outer:
             first = f.let(outer * tile.inners)
             # The last vector of the slab before this one has spilt into these results.
-            self.found.store(first, zeros(self.found.dtype, lanes))
-            with f.loop(0, tile.rows, together) as row:
-                origin = f.let((outer * self.length + row) * self.inner)
-                span = f.let(least(together, tile.rows - row) * self.inner)
+            for field, found in self.found.items():
+                found.store(first, zeros(field.dtype, lanes))
+            with f.loop(0, tile.rows, together) as top:
+                bottom, span = f.let(least(top + together, tile.rows)), f.let(together * self.inner)
                 with f.loop(0, tile.inners, lanes) as column:
-                    known = self._known(lambda memory: memory.load(first + column, lanes))
-                    run = f.cell(zeros(self.term.dtype, lanes))
-                    with f.loop(origin + column, origin + column + span, self.inner) as at:
-                        if f.program.knobs["reduce_prefetch"]:
-                            for array in self.arrays.values():
-                                array.prefetch(at + span, level=2)
-                        terms = self._terms(lanes, lambda memory: memory.load(at, lanes, self.readable - at), known)
-                        self._add(run, terms)
-                    total = self.found.load(first + column, lanes)
-                    self.found.store(first + column, self.combine(total, convert(run.value, self.found.dtype)))
+                    known, runs = self._known(lambda memory: memory.load(first + column, lanes)), self._runs(lanes)
+                    with f.loop(top, bottom) as row:
+                        at = f.let((outer * self.length + row) * self.inner + column)
+                        for array in self.arrays.values() if f.program.knobs["reduce_prefetch"] else ():
+                            array.prefetch(at + span, level=2)
+                        values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, row)
+                        self._add(runs, values)
+                        f.store_results(self.stores, values, tile.first_element + at, tile.inners - column)
+                    for field, run in runs.items():
+                        found, combine = self.found[field], COMBINE[kind_of(field)]
+                        total = combine(found.load(first + column, lanes), convert(run.value, field.dtype))
+                        found.store(first + column, total)

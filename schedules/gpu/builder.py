@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvm import ir, tirx
@@ -144,23 +144,24 @@ class Memory:
                     value.set(self.load(at + stride * lane))
             set_all(words, self.pack([value.value for value in values]))
 
-    def read(self, at: Expr, count: Expr, stride: Expr = 1) -> list[Expr]:
-        """The elements of `fetch`."""
-        words = new_words(self._f)
-        self.fetch(words, at, count, stride)
-        return self.unpack([word.value for word in words])
+    def begin_read(self, at: Expr, count: Expr, lanes: int, stride: Expr = 1) -> Callable[[], list[Expr]]:
+        """Start to load `lanes` elements as `fetch` does. The function gives them."""
+        vectors = {first: new_words(self._f) for first in range(0, lanes, self.lanes)}
+        for first, words in vectors.items():
+            self.fetch(words, at + index(stride) * first, count - first, stride)
+        return lambda: [value for words in vectors.values() for value in self.unpack([w.value for w in words])][:lanes]
 
-    def write(self, at: Expr, values: list[Expr], count: Expr) -> None:
-        """Store the first `count` of `values`: as vectors, if they fill some that are aligned."""
+    def write(self, at: Expr, values: list[Expr], count: Expr, stride: Expr = 1) -> None:
+        """Store the first `count` of `values`, `stride` apart: as vectors, if they fill some that are aligned."""
         f, vectors = self._f, range(0, len(values), self.lanes)
         if len(values) % self.lanes == 0:
-            with f.when(tirx.all(count >= len(values), self.aligned(at))):
+            with f.when(tirx.all(count >= len(values), index(stride) == 1, self.aligned(at))):
                 for first in vectors:
                     self.store_words(at + first, self.pack(values[first : first + self.lanes]))
         with contextlib.nullcontext() if len(values) % self.lanes else f.otherwise():
             for lane, value in enumerate(values):
                 with f.when(count > lane):
-                    self.store(at + lane, value)
+                    self.store(at + index(stride) * lane, value)
 
 
 def new_words(f: Function) -> list[Cell]:

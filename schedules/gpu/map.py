@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Map, Scalars
-from tvmops.schedules.builder import Cell, Expr, index, least, quotient
+from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient
 from tvmops.schedules.fields import Values, kind_of, name_of, reachable
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
@@ -20,6 +20,7 @@ from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import Cursor, Reader, VectorReader
 from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.knobs import Knob
+from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
 
 #: Terms that a thread adds in the type of the arithmetic, before the sum goes on in float64.
@@ -53,11 +54,7 @@ class _Rows:
         def supply(field: Field) -> Expr | None:
             if kind_of(field) != "table":
                 return operands[field].value if field in operands else None
-            position, inside = (values[given] for given in field.inputs[:2])
-            entry = f.cell(f.arithmetic.translate(field.tensor.op.body[0].args[2], {}))
-            with f.when(inside):
-                entry.set(f.array(name_of(field), field.dtype).load(position))
-            return entry.value
+            return f.look_up(field, *(values[given] for given in field.inputs[:2]))
 
         values = f.values(supply)
         for field, cell in self._current.items():
@@ -99,12 +96,21 @@ class _Elements:
         partial = [field for field in fields if field.axes != step.axes]
         self._rows = _Rows(f, partial, f.slot(step.axes[1].name)) if partial else None
 
+    def _values(self, known: dict[Field, Expr]) -> Values:
+        def supply(field: Field) -> Expr | None:
+            if field in known or kind_of(field) != "table":
+                return known.get(field)
+            return self._f.look_up(field, *(values[given] for given in field.inputs[:2]))
+
+        values = self._f.values(supply)
+        return values
+
     def at(self, position: Expr, count: Expr) -> list[Values]:
-        vectors = {field: memory.read(position, count) for field, memory in self._arrays.items()}
+        vectors = {field: memory.begin_read(position, count, self._lanes)() for field, memory in self._arrays.items()}
         vectors |= {field: reader.read(position) for field, reader in self._readers.items()}
         rows = self._rows.read(position, self._lanes) if self._rows else [{}] * self._lanes
         return [
-            self._f.values((known | {field: vector[lane] for field, vector in vectors.items()}).get)
+            self._values(known | {field: vector[lane] for field, vector in vectors.items()})
             for lane, known in enumerate(rows)
         ]
 
@@ -135,19 +141,20 @@ def _read_total(tasks: Count, totals: Count, number: int, f: Kernel) -> Expr:
 def schedule(program: Program, step: Map) -> None:
     """Add the launches of `step`."""
     knob, lanes = program.knobs, program.lanes
-    size = program.derive("size", functools.reduce(operator.mul, (Count(axis.name) for axis in step.axes)))
+    size = program.derive("size", elements(step.axes))
     blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
     tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))
     partials = program.reserve(tasks * (8 * len(step.sums)))
 
     f = program.launch("map", tasks, knob["map_threads"])
-    math, elements, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
+    math, fields, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
     totals, stride = [f.zero("float64") for _ in terms], f.let(f.slot(tasks) * (f.threads * lanes))
-    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, f.slot(size), stride * (_RUN // lanes)) as start:
+    end = f.slot(size) if step.only_if is None else pick(f.uniform(step.only_if), f.slot(size), 0)
+    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, end, stride * (_RUN // lanes)) as start:
         runs = [f.zero(term.dtype) for term in terms]
         with f.loop(start, least(start + stride * (_RUN // lanes), f.slot(size)), stride) as position:
             count = f.let(small(least(f.slot(size) - position, lanes)))
-            vector = elements.at(f.let(position), count)
+            vector = fields.at(f.let(position), count)
             for lane, values in enumerate(vector):
                 for term, run in zip(terms, runs, strict=True):
                     value = tirx.Select(count > lane, values[term], math.constant(0, term.dtype))

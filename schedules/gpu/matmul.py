@@ -84,7 +84,8 @@ def schedule(program: Program, step: Matmul) -> None:
     """Add the launches of `step`."""
     product = the_one("product", step.store)
     write: Callable[[Kernel, Matmul, int], None]
-    if program.dtype in program.machine.tensor_types:
+    are_halves = all(the_one("array", factor).dtype == "uint16" for factor in product.inputs)
+    if are_halves and program.dtype in program.machine.tensor_types:
         write, threads, sides = tensor_cores.write, tensor_cores.THREADS, tensor_cores.SMALL_TILE
     else:
         write, threads = _write, program.knobs["matmul_threads"]

@@ -10,7 +10,7 @@ from tvm import tirx
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Matmul
 from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, quotient, remainder
-from tvmops.schedules.fields import name_of, the_one
+from tvmops.schedules.fields import kind_of, name_of, reachable, the_one
 from tvmops.schedules.gpu.builder import new_words, small, wide
 from tvmops.schedules.gpu.program import Kernel
 
@@ -106,6 +106,11 @@ class Block:
         f, store = self._f, self._step.store
         row, column = f.let(self._row + wide(row)), f.let(self._column + wide(column))
         with f.when(row < self._rows):
-            values = [f.values({self.product: value}.get)[store] for value in sums]
             count = f.let(small(greatest(least(self._columns - column, len(sums)), 0)))
-            f.array(self._step.name, store.dtype).write(f.let(row * self._columns + column), values, count)
+            memory, at = f.array(self._step.name, store.dtype), f.let(row * self._columns + column)
+            known = {self.product: sums}
+            for field in reachable([store], stop=lambda field: field is self.product):
+                if kind_of(field) == "array":
+                    known[field] = memory.begin_read(at, count, len(sums))()
+            lanes = ({field: values[lane] for field, values in known.items()} for lane in range(len(sums)))
+            memory.write(at, [f.values(lane.get)[store] for lane in lanes], count)

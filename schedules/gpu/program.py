@@ -79,21 +79,32 @@ class Kernel(Function):
         return pointer, offset
 
     def array(self, name: str, dtype: str) -> Memory:
-        """The memory of an array parameter."""
+        """The memory of an array parameter or of a temporary."""
+        if name in self.program.temporaries:
+            return self.workspace(self.program.temporaries[name], dtype)
         return Memory(self, *self.address(name), dtype)
 
     def workspace(self, offset: Count, dtype: str) -> Memory:
         pointer, start = self.address("workspace")
         return Memory(self, pointer, start + self.slot(offset), dtype)
 
-    def _wanted(self, name: str) -> Expr:
-        return self.address(name)[1] >= 0
+    def wanted(self, name: str) -> Expr:
+        """Whether an array has an address."""
+        return tirx.const(True) if name in self.program.temporaries else self.address(name)[1] >= 0
+
+    def look_up(self, field: Field, position: Expr, inside: Expr) -> Expr:
+        """An entry of a table or a column, or its default where `inside` is false."""
+        assert field.source
+        entry = self.cell(self.arithmetic.constant(field.source.default, field.dtype))
+        with self.when(inside):
+            entry.set(self.array(name_of(field), field.dtype).load(position))
+        return entry.value
 
     def _supply(self, field: Field) -> Expr | None:
         if kind_of(field) == "scalar":
             return self.slot(name_of(field), field.dtype)
         if kind_of(field) == "wanted":
-            return self._wanted(name_of(field))
+            return self.wanted(name_of(field))
         if kind_of(field) == "operand":
             return self.program.read_operand(field, self)
         return self.program.scalars[field](self) if field in self.program.scalars else None
@@ -107,11 +118,13 @@ class Kernel(Function):
         """An evaluator that asks `supply` only about fields with axes."""
         return self.arithmetic.values(self, lambda field: supply(field) if field.axes else self.uniform(field))
 
-    def store_results(self, stores: dict[str, Field], lanes: list[Values], at: Expr, count: Expr) -> None:
-        """Write each field at consecutive positions of its array parameter, unless the caller does not want it."""
+    def store_results(
+        self, stores: dict[str, Field], lanes: list[Values], at: Expr, count: Expr, stride: Expr = 1
+    ) -> None:
+        """Write each field at successive positions of its array parameter, unless the caller does not want it."""
         for name, values in {name: [lane[field] for lane in lanes] for name, field in stores.items()}.items():
-            with self.when(self._wanted(name)):
-                self.array(name, stores[name].dtype).write(at, values, count)
+            with self.when(self.wanted(name)):
+                self.array(name, stores[name].dtype).write(at, values, count, stride)
 
     def finish(self) -> Any:
         """The TIR function."""

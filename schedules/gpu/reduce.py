@@ -8,19 +8,23 @@ and each pass is two launches. All cuts depend on the shape alone.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterable
 
 from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Reduce
+from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, index, least, pick, quotient, remainder
-from tvmops.schedules.fields import COMBINE, Values, kind_of, name_of, reachable
+from tvmops.schedules.fields import COMBINE, Values, kind_of, name_of
 from tvmops.schedules.gpu import collective
-from tvmops.schedules.gpu.builder import new_words, small, wide
+from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.program import Program
 from tvmops.schedules.knobs import Knob
+from tvmops.schedules.passes import Pass
 from tvmops.schedules.sizes import Count
 
 #: Terms that a thread adds before the sum goes on in float64.
@@ -40,7 +44,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
 class _Template:
     def __init__(self, program: Program, step: Reduce) -> None:
         self.program, self.step, knob = program, step, program.knobs
-        self.passes = [field for field in reachable(step.stores.values()) if kind_of(field) in COMBINE]
+        self.passes = passes.of(step)
         outer, length, inner = (Count(axis.name) for axis in step.axes)
         self.threads, share = knob["reduce_threads"], program.lanes * knob["reduce_vectors"]
         beside = inner.power_of_two(min(knob["reduce_columns"], self.threads))
@@ -54,8 +58,14 @@ class _Template:
         self.chunk = program.derive("chunk", chunk)
         self.chunks = program.derive("chunks", length.pieces(self.chunk).at_least(1))
         size = (self.chunks > 1).pick(self.results * 8, 0)
-        self.partials = program.reserve(size * self.chunks)
-        self.totals = {field: program.reserve(size) for field in self.passes}
+        # Each pass uses the same memory for its chunks.
+        partials = [
+            program.reserve(size * self.chunks) for _ in range(max(len(work.reductions) for work in self.passes))
+        ]
+        self.partials = {
+            field: at for work in self.passes for field, at in zip(work.reductions, partials, strict=False)
+        }
+        self.totals = {field: program.reserve(size) for field in self.partials}
 
 
 class _Thread:
@@ -76,100 +86,144 @@ class _Thread:
         #: The results of the passes so far.
         self.known: dict[Field, Expr] = {}
 
-    def _values(self, known: dict[Field, Expr]) -> Values:
-        return self.f.values(known.get)
+    def _values(self) -> Values:
+        """An evaluator of the fields that have one value for each result."""
+        f = self.f
 
-    def recall(self, passes: list[Field]) -> None:
+        def supply(field: Field) -> Expr | None:
+            if kind_of(field) != "array":
+                return self.known.get(field)
+            value = f.zero(field.dtype)
+            with f.when(self.active):
+                value.set(f.array(name_of(field), field.dtype).load(self.result))
+            return value.value
+
+        return f.values(supply)
+
+    def recall(self, earlier: Iterable[Pass]) -> None:
         """Read the results of passes that earlier launches made."""
-        for field in passes:
+        for field in (field for work in earlier for field in work.reductions):
             total = self.f.zero(field.dtype)
             with self.f.when(self.active):
                 total.set(self.f.workspace(self.template.totals[field], field.dtype).load(self.result))
             self.known[field] = total.value
 
-    def _gathered(self, reduction: Field, visit: Callable[[Callable[[Expr], None]], None]) -> Expr:
-        """The group's result, where `visit` passes this thread's values to its argument."""
-        f, node, dtype = self.f, COMBINE[kind_of(reduction)], reduction.dtype
-        own, needed = f.zero(dtype), reduction.source.needed if reduction.source else None
-        with f.when(self.active if needed is None else tirx.And(self.active, self._values(self.known)[needed])):
-            visit(lambda value: own.set(f.arithmetic.binary(node, dtype, own.value, value)))
-        return collective.across(f, self.groups, node, dtype, own.value)
+    def _gather(self, work: Pass, visit: Callable[[Callable[[Field, Expr], None]], None]) -> None:
+        """Find the group's results, where `visit` passes this thread's values to its argument."""
+        f, own = self.f, {field: self.f.zero(field.dtype) for field in work.reductions}
 
-    def sweep(self, reduction: Field) -> Expr:
+        def add(field: Field, value: Expr) -> None:
+            own[field].set(f.arithmetic.binary(COMBINE[kind_of(field)], field.dtype, own[field].value, value))
+
+        conditions = [self.active, *([] if work.needed is None else [self._values()[work.needed]])]
+        conditions += [functools.reduce(tirx.Or, map(f.wanted, work.stores))] if work.stores else []
+        with f.when(tirx.all(*conditions)):
+            visit(add)
+        for field, cell in own.items():
+            self.known[field] = collective.across(f, self.groups, COMBINE[kind_of(field)], field.dtype, cell.value)
+
+    def _vector(
+        self, work: Pass, given: dict[Field, Expr], row: Expr, count: Expr, at: Expr
+    ) -> Callable[[], list[Values]]:
+        """Start to load the elements of one vector. The function gives the fields at each."""
+        f, lanes = self.f, self.f.program.lanes
+        reads = {
+            field: f.array(name_of(field), field.dtype).begin_read(at, count, lanes, self.inner)
+            for field in work.leaves
+            if kind_of(field) == "array"
+        }
+
+        def supply(vectors: dict[Field, list[Expr]], lane: int, field: Field) -> Expr | None:
+            if kind_of(field) == "index":
+                return small(row + lane)
+            if kind_of(field) == "column":
+                return f.look_up(field, row + lane, tirx.And(f.wanted(name_of(field)), count > lane))
+            return vectors[field][lane] if field in vectors else given.get(field)
+
+        def values() -> list[Values]:
+            vectors = {field: read() for field, read in reads.items()}
+            return [f.values(functools.partial(supply, vectors, lane)) for lane in range(lanes)]
+
+        return values
+
+    def sweep(self, work: Pass) -> None:
         """One pass over this block's chunk."""
-        f, math, lanes, axes = self.f, self.f.arithmetic, self.f.program.lanes, self.template.step.axes
-        term, node = reduction.inputs[0], COMBINE[kind_of(reduction)]
-        fields = reachable([term], stop=lambda field: field.axes != axes)
-        arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
+        f, math, lanes = self.f, self.f.arithmetic, self.f.program.lanes
+        # A pass with one sum waits for its loads, and so has several in flight. Any other has arithmetic to do.
+        together = _RUN // lanes if len(work.reductions) == 1 else 1
 
-        def visit(add: Callable[[Expr], None]) -> None:
-            outside = self._values(self.known)
-            given = {field: outside[field] for field in fields if field.axes not in ((), axes)}
-            column = f.let(remainder(self.result, self.inner))
+        def visit(add: Callable[[Field, Expr], None]) -> None:
+            outside = self._values()
+            given, column = {field: outside[field] for field in work.given}, f.let(remainder(self.result, self.inner))
             origin = f.let((self.result - column) * self.length + column)
             first, stride = f.let(self.chunk * f.slot(self.template.chunk)), f.let(wide(self.groups.members) * lanes)
             end = f.let(least(first + f.slot(self.template.chunk), self.length))
             with f.loop(first + self.member * lanes, end, stride * (_RUN // lanes)) as start:
-                run = f.zero(term.dtype)
-                # All loads of a run come first, so that they are in flight together.
-                rows = [f.let(start + stride * number) for number in range(_RUN // lanes)]
-                counts = [f.let(small(least(end - row, lanes))) for row in rows]
-                fetched = [{field: new_words(f) for field in arrays} for _ in rows]
-                for row, count, words in zip(rows, counts, fetched, strict=True):
-                    for field, memory in arrays.items():
-                        memory.fetch(words[field], f.let(origin + row * self.inner), count, self.inner)
-                for count, words in zip(counts, fetched, strict=True):
-                    vectors = {field: arrays[field].unpack([word.value for word in words[field]]) for field in arrays}
-                    with f.when(count > 0):
-                        for lane in range(lanes):
-                            value = self._values(given | {field: vectors[field][lane] for field in arrays})[term]
-                            value = tirx.Select(count > lane, value, math.constant(0, term.dtype))
-                            run.set(math.binary(node, term.dtype, run.value, value))
-                add(math.convert(run.value, term.dtype, reduction.dtype))
+                runs = {field: f.zero(field.inputs[0].dtype) for field in work.reductions}
+                with f.loop(start, least(start + stride * (_RUN // lanes), end), stride * together) as top:
+                    rows = [f.let(top + stride * number) for number in range(together)]
+                    places = [
+                        (row, f.let(small(least(end - row, lanes))), f.let(origin + row * self.inner)) for row in rows
+                    ]
+                    for (_, count, at), vector in [(place, self._vector(work, given, *place)) for place in places]:
+                        with f.when(count > 0):
+                            values = vector()
+                            for (field, run), lane in itertools.product(runs.items(), range(lanes)):
+                                term = field.inputs[0]
+                                value = tirx.Select(count > lane, values[lane][term], math.constant(0, term.dtype))
+                                run.set(math.binary(COMBINE[kind_of(field)], term.dtype, run.value, value))
+                            f.store_results(work.stores, values, at, count, self.inner)
+                for field, run in runs.items():
+                    add(field, math.convert(run.value, field.inputs[0].dtype, field.dtype))
 
-        return self._gathered(reduction, visit)
+        self._gather(work, visit)
 
-    def join(self, reduction: Field) -> Expr:
-        """The chunks of a pass, combined."""
+    def join(self, work: Pass) -> None:
+        """Combine the chunks of a pass."""
         f, template = self.f, self.template
 
-        def visit(add: Callable[[Expr], None]) -> None:
+        def visit(add: Callable[[Field, Expr], None]) -> None:
             with f.loop(self.member, f.slot(template.chunks), wide(self.groups.members)) as chunk:
-                add(
-                    f.workspace(template.partials, reduction.dtype).load(chunk * f.slot(template.results) + self.result)
-                )
+                for field in work.reductions:
+                    partials = f.workspace(template.partials[field], field.dtype)
+                    add(field, partials.load(chunk * f.slot(template.results) + self.result))
 
-        return self._gathered(reduction, visit)
+        self._gather(work, visit)
 
-    def keep(self, offset: Count, reduction: Field, value: Expr) -> None:
-        """Leave a value for later launches."""
-        with self.f.when(tirx.all(self.active, self.member == 0)):
-            at = self.chunk * self.f.slot(self.template.results) + self.result
-            self.f.workspace(offset, reduction.dtype).store(at, value)
+    def keep(self, offsets: dict[Field, Count], work: Pass) -> None:
+        """Leave the results of a pass for later launches."""
+        for field in work.reductions:
+            with self.f.when(tirx.all(self.active, self.member == 0)):
+                at = self.chunk * self.f.slot(self.template.results) + self.result
+                self.f.workspace(offsets[field], field.dtype).store(at, self.known[field])
 
     def finish(self) -> None:
         """Compute and write the results."""
-        with self.f.when(tirx.all(self.active, self.member == 0)):
-            self.f.store_results(self.template.step.stores, [self._values(self.known)], self.result, index(1))
+        if stores := passes.result_stores(self.template.step):
+            with self.f.when(tirx.all(self.active, self.member == 0)):
+                self.f.store_results(stores, [self._values()], self.result, index(1))
 
 
 def schedule(program: Program, step: Reduce) -> None:
     """Add the launches of `step`."""
     template = _Template(program, step)
     split = (template.chunks > 1).pick(template.tiles, 0)
-    whole = _Thread(template, "reduce", template.tiles - split)
-    for number, reduction in enumerate(template.passes):
-        whole.known[reduction] = whole.sweep(reduction)
+    whole, last = (
+        _Thread(template, "reduce", template.tiles - split),
+        sum(bool(w.reductions) for w in template.passes) - 1,
+    )
+    for number, work in enumerate(template.passes):
+        whole.sweep(work)
 
         thread = _Thread(template, "sweep", split * template.chunks)
         thread.recall(template.passes[:number])
-        thread.keep(template.partials, reduction, thread.sweep(reduction))
-
-        thread = _Thread(template, "join", split)
-        thread.recall(template.passes[:number])
-        thread.known[reduction] = thread.join(reduction)
-        if reduction is template.passes[-1]:
-            thread.finish()
-        else:
-            thread.keep(template.totals[reduction], reduction, thread.known[reduction])
+        thread.sweep(work)
+        thread.keep(template.partials, work)
+        if work.reductions:
+            thread = _Thread(template, "join", split)
+            thread.recall(template.passes[:number])
+            thread.join(work)
+            thread.keep(template.totals, work)
+            if number == last:
+                thread.finish()
     whole.finish()

@@ -42,7 +42,7 @@ def _comment(function: Function) -> list[str]:
         found = [uses[param.name] for uses in map(interface.uses, function.variants) if param.name in uses]
         if found:
             shapes = " or ".join(dict.fromkeys(f"[{', '.join(use.axes) or 1}]" for use in found))
-            role = "read" if not found[0].written else "written" if found[0].required else "written unless NULL"
+            role = ("written" if found[0].written else "read") + ("" if found[0].required else " unless NULL")
             lines.append(f"{param.name}: {'broadcast to ' * (param.kind is Kind.OPERAND)}{shapes}, {role}")
     for form in function.variants:
         limits = (

@@ -50,10 +50,13 @@ def _number(value: float) -> str:
     return repr(value) if math.isfinite(value) else repr(value).replace("inf", "INFINITY")
 
 
+def _within(value: str, low: float, high: float) -> str:
+    return f"{value} == {_number(low)}" if low == high else f"({value} >= {_number(low)} && {value} <= {_number(high)})"
+
+
 def _in_domain(form: Form) -> Iterator[str]:
     for name, intervals in form.entry.domain(form.precision, form.variant).items():
-        either = (f"(f->{name} >= {_number(low)} && f->{name} <= {_number(high)})" for low, high in intervals)
-        yield f"({' || '.join(either)})"
+        yield f"({' || '.join(_within(f'f->{name}', *interval) for interval in intervals)})"
 
 
 def _well_formed(form: Form) -> Iterator[str]:

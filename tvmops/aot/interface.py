@@ -36,15 +36,20 @@ def uses(form: Form) -> dict[str, Use]:
             stores |= {name: (field, (), False) for name, field in step.stores.items()}
         else:
             assert isinstance(step, Map | Reduce)
-            axes = step.axes if isinstance(step, Map) else step.axes[::2]
-            stores |= {name: (field, tuple(a.name for a in axes), False) for name, field in step.stores.items()}
-            roots += step.sums if isinstance(step, Map) else ()
+            for name, field in step.stores.items():
+                is_whole = isinstance(step, Map) or step.axes[1] in field.axes
+                stores[name] = field, tuple(axis.name for axis in step.axes[:: 1 if is_whole else 2]), False
+            roots += [one for one in (*step.sums, step.only_if) if one is not None] if isinstance(step, Map) else ()
     found = {}
     for field in reachable([*roots, *(field for field, _, _ in stores.values())]):
-        if kind_of(field) in ("array", "operand", "table"):
-            shape = (f"{name_of(field)}_size",) if kind_of(field) == "table" else tuple(a.name for a in field.axes)
-            found[name_of(field)] = Use(field.dtype, shape, False, True)
-    return found | {name: Use(f.dtype, axes, True, must or name in found) for name, (f, axes, must) in stores.items()}
+        if field.source and field.source.length:
+            # One that has its own size may be NULL only if that is 0.
+            length = field.source.length
+            found[name_of(field)] = Use(field.dtype, (length,), False, length == f"{name_of(field)}_size")
+        elif kind_of(field) in ("array", "operand"):
+            found[name_of(field)] = Use(field.dtype, tuple(axis.name for axis in field.axes), False, True)
+    found |= {name: Use(f.dtype, axes, True, must or name in found) for name, (f, axes, must) in stores.items()}
+    return {param.name: found[param.name] for param in form.entry.params if param.name in found}
 
 
 class Function(NamedTuple):

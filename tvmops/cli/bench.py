@@ -87,7 +87,7 @@ def command(
     with_torch = installed if with_torch is None else with_torch
     _check_files(json_file, plot_file)
     jobs = {
-        f"{workload.name}, {workload.dtype}": (operator, number, target, with_torch, quick)
+        f"{workload.name}, {workload.shape}, {workload.dtype}": (operator, number, target, with_torch, quick)
         for operator in operators
         for number, workload in enumerate(suite.load(operator).benchmarks)
         if workload.dtype in types and target in workload.targets

@@ -15,8 +15,8 @@ def command() -> None:
         (
             name,
             ", ".join(function.__name__.removeprefix(name) for function in operator.functions[1:]),
-            ", ".join(dict.fromkeys(variant for entry in operator.entries for variant in entry.variants)),
-            str(sum(1 for entry in operator.entries for _ in entry.forms("llvm"))),
+            ", ".join(dict.fromkeys(variant for entry in operator.own_entries for variant in entry.variants)),
+            str(sum(1 for entry in operator.own_entries for _ in entry.forms("llvm"))),
         )
         for name, operator in ops.catalogue().items()
     ]

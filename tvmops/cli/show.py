@@ -47,7 +47,7 @@ def _text(spec: KernelSpec, form: str) -> str:
     show_default=True,
     help="The source is LLVM IR, CUDA C or OpenCL C. The assembly of cuda is PTX.",
 )
-@click.option("--pass", "step", help="Such as gradient.  [default: forward]")
+@click.option("--pass", "step", help="Such as gradient.  [default: the first]")
 @click.option("--variant", help="One of those that the list command shows.  [default: the first]")
 @click.option("--dtype", help="[default: float32]")
 @click.option("--arch", help="Such as x86-64-v4 or sm_90.  [default: this machine's, else sm_80 or group256]")

@@ -27,11 +27,14 @@ class Axis:
 class Source:
     """Where the elements of a field come from, when they are not an elementwise function of its inputs."""
 
-    #: "scalar", "wanted", "array", "operand", "index", "table", or a reduction: "sum", "max" or "product".
+    #: "scalar", "wanted", "array", "operand", "index", "table", "column", or a reduction: "sum", "max" or "product".
     kind: str
     name: str = ""
     #: For a reduction: the results that are needed. A schedule may leave the others undefined.
     needed: Field | None = None
+    #: For a table or a column: the parameter that gives its length, and the value where it has none.
+    length: str = ""
+    default: float = 0
 
 
 def _binary(node: Callable[..., Any], swap: bool = False) -> Callable[[Field, Value], Field]:

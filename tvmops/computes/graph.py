@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tvm import te, tirx
 
-from tvmops.computes.field import Axis, Field, Source, compute
+from tvmops.computes.field import Axis, Field, Source, compute, where
 from tvmops.computes.storage import decode, encode, stored_as
 from tvmops.runtime.plan import Size
 from tvmops.runtime.spec import KernelSpec
@@ -27,6 +27,7 @@ class Graph:
         self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
         #: Whether a step may end the call with a status. Reading one back would stall a device.
         self.can_refuse = spec.target == "llvm"
+        self.temporaries: dict[str, Field] = {}
 
     def axes(self, names: str) -> Axes:
         """New axes, with the integer parameters `names` as their extents."""
@@ -44,22 +45,37 @@ class Graph:
         """Whether the caller has given an address for the result `name`."""
         return placeholder((), "bool", Source("wanted", name))
 
-    def array(self, name: str, axes: Axes) -> Field:
-        """An array of the kernel's type, in the type of its arithmetic."""
+    def array(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
+        """An array of `dtype`; by default one of the kernel's type, in the type of its arithmetic."""
+        if dtype:
+            return placeholder(axes, dtype, Source("array", name))
         return decode(placeholder(axes, stored_as(self.dtype), Source("array", name)), self.dtype, self.precision)
+
+    def temporary(self, name: str, axes: Axes, dtype: str) -> Field:
+        """An array in the workspace, which an earlier step stores under this name."""
+        self.temporaries[name] = array = self.array(name, axes, dtype)
+        return array
+
+    def column(self, name: str, axis: Axis, default: float) -> Field:
+        """For a `Reduce`: an array along its middle axis in the type of the arithmetic, or `default` at address 0."""
+        return placeholder((axis,), self.precision, Source("column", name, length=axis.name, default=default))
 
     def operand(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
         """An operand, broadcast to `axes` and converted to `dtype`, by default the type of the arithmetic."""
         return placeholder(axes, dtype or self.precision, Source("operand", name))
 
-    def table(self, name: str, index: Field, default: float) -> Field:
-        """``name[index]``, for an array in the type of the arithmetic; `default` outside its ``<name>_size``."""
-        size = self.integer(f"{name}_size")
-        entries = te.placeholder((tirx.Var(f"{name}_size", "int64"),), self.precision, name)
+    def table(self, name: str, index: Field, default: float, axis: Axis | None = None) -> Field:
+        """``name[index]``, for an array in the type of the arithmetic, and `default` outside it.
+
+        It has ``<name>_size`` entries. With `axis` it has one for each position of that, or none at address 0.
+        """
+        length = axis.name if axis else f"{name}_size"
+        size = where(self.wanted(name), self.integer(length), 0) if axis else self.integer(length)
+        entries = te.placeholder((tirx.Var(length, "int64"),), self.precision, name)
         inside = (index >= 0) & (index < size)
         fallback = tirx.const(default, self.precision)
         tensor = compute(index.axes, lambda at: tirx.if_then_else(inside.at(at), entries(index.at(at)), fallback))
-        return Field(tensor, index.axes, (index, inside, size), Source("table", name))
+        return Field(tensor, index.axes, (index, inside, size), Source("table", name, length=length, default=default))
 
     def result(self, value: Field) -> Field:
         """`value` as an array of the kernel's type stores it."""
@@ -108,6 +124,8 @@ class Map:
     #: Where this is 0 the step is skipped, and its sums are 0.
     when: Size = 1
     flush_subnormals: bool = False
+    #: For a step without sums: where this is false, it writes nothing.
+    only_if: Field | None = None
 
 
 @dataclass(frozen=True)
@@ -120,15 +138,20 @@ class Scalars:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Write `stores` over ``(outer, inner)``, which depend on reductions over the middle one of three `axes`."""
+    """Write `stores`, which depend on reductions over the middle one of three `axes`.
+
+    A store, and an array that is read, has one value for each element or one for each result. Elements are written
+    last, so they may take the place of an input.
+    """
 
     axes: Axes
     stores: dict[str, Field]
+    flush_subnormals: bool = False
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """Write `store`, an elementwise function of a `product`, to the array `name`.
+    """Write `store`, an elementwise function of a `product` and perhaps of the array `name`, to that array.
 
     Each factor is an array ``a`` with the integer parameter ``a_transposed``, which says that it is column-major.
     """

@@ -31,16 +31,28 @@ def _peak(magnitude: Field, p: Field, over: Axes, needed: Field | None = None) -
     return ((key.view(form.signed) - offset) ^ flip).view(magnitude.dtype)
 
 
-def _results(graph: Graph, base: Field, *factors: Field) -> dict[str, Field]:
-    """The outputs for the float64 norm, a product whose parts stay in range where it does not."""
-    form = FORMATS[graph.precision]
-    norm = functools.reduce(operator.mul, factors, base)
+def carry(graph: Graph, base: Field, *factors: Field) -> Field:
+    """The carried form of a float64 norm, which is given as a product whose parts stay in range where it does not."""
+    form, norm = FORMATS[graph.precision], functools.reduce(operator.mul, factors, base)
     scale = where(norm > form.largest, 2.0**-_SHIFT, choose(norm < form.smallest, 2.0**_SHIFT, 1, "float64"))
-    carried = where(scale.equals(1), norm, -functools.reduce(operator.mul, factors, base * scale))
-    return {"norm": graph.result(norm), "carried": carried.astype(graph.precision), "exact": norm}
+    return where(scale.equals(1), norm, -functools.reduce(operator.mul, factors, base * scale)).astype(graph.precision)
 
 
-def _small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
+def _by_shift(carried: Field, large: float, small: float, plain: float) -> Field:
+    return where(carried < 0, choose(carried < -1, large, small, carried.dtype), plain)
+
+
+def shift_of(carried: Field) -> Field:
+    """The factor on the norm that gives the magnitude of its carried form."""
+    return _by_shift(carried, 2.0**-_SHIFT, 2.0**_SHIFT, 1)
+
+
+def _results(graph: Graph, base: Field, *factors: Field) -> dict[str, Field]:
+    norm = functools.reduce(operator.mul, factors, base)
+    return {"norm": graph.result(norm), "carried": carry(graph, base, *factors), "exact": norm}
+
+
+def small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
     """For p of 2 or 3: the plain sum, and two more passes only where that overflowed or lost terms."""
 
     def raised(value: Field) -> Field:
@@ -77,13 +89,16 @@ def forward(graph: Graph) -> list[Step]:
     if graph.variant == "0":
         base = total(where(magnitude > 0, 1, magnitude), over)
     elif graph.variant == "1":
-        base = total(magnitude, over)
+        # A few terms can overflow the arithmetic before their sum goes on in float64.
+        plain = total(magnitude, over)
+        overflowed = plain.equals(math.inf)
+        base = where(overflowed, total(magnitude * 2.0**-8, over, overflowed) * 2.0**8, plain)
     elif graph.variant == "extreme":
         base = _peak(magnitude, p, over).astype("float64")
     elif graph.variant in ("above-2", "general"):
         base, *factors = _any_power(graph, magnitude, p, over)
     else:
-        base, *factors = _small_power(graph, magnitude, p, over)
+        base, *factors = small_power(graph, magnitude, p, over)
     return [Reduce(axes, _results(graph, base, *factors))]
 
 
@@ -94,28 +109,30 @@ def settle(graph: Graph) -> list[Step]:
     return [Map(axes, {name: results[name] for name in ("norm", "carried")})]
 
 
+def any_slope(p: Field, magnitude: Field, carried: Field) -> Field:
+    """``(magnitude / norm)^(p-1)``, for a finite p and for any two values above 0."""
+    exponent, norm = p - 1, abs(carried)
+    whole, part = log2_of_ratio(magnitude, norm)
+    slope = exp2_of_product(exponent, whole + _by_shift(carried, -_SHIFT, _SHIFT, 0), part)
+    # With x or the norm infinite, the limit is 0 for one of them alone, except for a finite x where p < 1.
+    limit = where(magnitude < math.inf, choose(exponent > 0, 0, math.inf, norm.dtype), 0)
+    limit = where(is_nan(magnitude - norm), math.nan, limit)
+    return where((magnitude < math.inf) & (norm < math.inf), slope, limit)
+
+
 def gradient(graph: Graph) -> list[Step]:
     """``grad_output · sign(x) · (|x| / norm)^(p-1)``, and 0 where x or the norm is 0."""
-    axes, real = graph.axes("size"), graph.precision
+    axes = graph.axes("size")
     x, carried = graph.array("x", axes), graph.operand("carried", axes)
     magnitude, norm = abs(x), abs(carried)
 
-    def by_shift(large: float, small: float, plain: float) -> Field:
-        return where(carried < 0, choose(carried < -1, large, small, real), plain)
-
-    shifted = magnitude * by_shift(2.0**-_SHIFT, 2.0**_SHIFT, 1)
+    shifted = magnitude * shift_of(carried)
     if graph.variant in ("0", "1"):
         slope = where(is_nan(x), x, int(graph.variant))
     elif graph.variant == "extreme":
         slope = where(shifted.equals(norm), 1 / graph.operand("ties", axes), where(is_nan(norm), norm, 0))
     elif graph.variant == "general":
-        exponent = graph.number("p") - 1
-        whole, part = log2_of_ratio(magnitude, norm)
-        slope = exp2_of_product(exponent, whole + by_shift(-_SHIFT, _SHIFT, 0), part)
-        # With x or the norm infinite, the limit is 0 for one of them alone, except for a finite x where p < 1.
-        limit = where(magnitude < math.inf, choose(exponent > 0, 0, math.inf, real), 0)
-        limit = where(is_nan(magnitude - norm), math.nan, limit)
-        slope = where((magnitude < math.inf) & (norm < math.inf), slope, limit)
+        slope = any_slope(graph.number("p"), magnitude, carried)
     elif graph.variant == "above-2":
         ratio = shifted / norm
         slope = where(ratio > 0, power(ratio, graph.number("p") - 1), ratio)

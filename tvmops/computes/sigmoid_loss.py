@@ -116,7 +116,8 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     return [*steps, Scalars(scalars)] if scalars else steps
 
 
-def _rescale(graph: Graph) -> list[Step]:
+def rescale(graph: Graph) -> list[Step]:
+    """A gradient times a number, in place."""
     axes = graph.axes("size")
     rescaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
     return [Map(axes, {"dlogits": graph.result(rescaled)})]
@@ -125,4 +126,4 @@ def _rescale(graph: Graph) -> list[Step]:
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:
     """The computes of the forward pass, of the gradient, of both at once, and of scaling a gradient in place."""
     wanted = ((True, False), (False, True), (True, True))
-    return *(functools.partial(_steps, formula, loss=loss, gradient=gradient) for loss, gradient in wanted), _rescale
+    return *(functools.partial(_steps, formula, loss=loss, gradient=gradient) for loss, gradient in wanted), rescale

@@ -88,6 +88,15 @@ def exp2_of_product(factor: Field, major: Field, minor: Field) -> Field:
     return _exp2(rounded, at_most(at_least(remainder, -1), 1))
 
 
+def tanh(x: Field) -> tuple[Field, Field]:
+    """``tanh x`` and its derivative, each within 1e-6 and 1e-15 relative. The latter may underflow to 0."""
+    twice = 2 * abs(x)
+    decay, exponent = exp_of_minus(twice), twice * -LOG2_E
+    less_one = where(exponent < -0.5, decay - 1, exponent * _polynomial(coefficients.EXP2, exponent))
+    share = 1 / (1 + decay)
+    return with_sign_of(x, -less_one * share), 4 * decay * share * share
+
+
 def log1p(x: Field) -> Field:
     """``log(1 + x)`` for x in ``[0, 1]``, within 4e-7 and 5e-16 relative."""
     return x * _polynomial(coefficients.LOG1P, x)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from tvmops import dtypes, ops
-from tvmops.evaluation import suite
+from tvmops.evaluation import replay, suite
 from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored
 from tvmops.runtime import kernels, places
+from tvmops.runtime.workloads import Shaped, Workload
 
 _FLOAT64_BOUND, _FLOAT64_FLOOR = 1e-12, 1e-290
 
@@ -81,25 +83,49 @@ def check(
 ) -> Iterator[tuple[str, Deviation]]:
     """The error of each function of `operator` on `case`, with a random upstream gradient."""
     tests, (arguments, options) = suite.load(operator), case
-    function, gradient, *both = ops.catalogue()[operator].functions
-    result = function(*arguments, **options, target=target)
-    upstream = stored(random.uniform(0.5, 2, result.shape) * random.choice([-1, 1], result.shape), result.dtype.name)
+    function, *companions = ops.catalogue()[operator].functions
+
+    def compared(name: str, got: Any, exact: Sequence[Exact | None]) -> Iterator[tuple[str, Deviation]]:
+        for values, wanted in zip(suite.listed(got), exact, strict=True):
+            if values is None or wanted is None:
+                yield name, Deviation(*[0 if values is wanted else math.inf] * 2)
+            else:
+                yield name, deviation(values, wanted, dtype)
+
     with np.errstate(all="ignore"):
         exact = tests.reference(*arguments, **options)
-        exact_gradients = tests.reference_gradients(upstream, *arguments, **options)
-    yield function.__name__, deviation(result, exact, dtype)
+        updates = tests.reference_updates(*arguments, **options) if tests.reference_updates else ()
+    result = function(*arguments, **options, target=target)
+    yield from compared(function.__name__, [result, *(arguments[0] if updates else ())], [exact, *updates])
 
-    gradients = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options, target=target)
-    for got, wanted in zip(gradients if tests.differentiable > 1 else (gradients,), exact_gradients, strict=True):
-        yield gradient.__name__, deviation(got, wanted, dtype)
-
-    for fused in both:
-        scale = float(random.uniform(2, 8))
-        loss, got = fused(*arguments, grad_scale=scale, **options, target=target)
+    upstream = stored(random.uniform(0.5, 2, result.shape) * random.choice([-1, 1], result.shape), result.dtype.name)
+    for gradient in companions[:1]:
+        got = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options, target=target)
         with np.errstate(all="ignore"):
-            (wanted,) = tests.reference_gradients(np.float64(scale), *arguments, **options)
-        yield fused.__name__, deviation(loss, exact, dtype)
-        yield fused.__name__, deviation(got, wanted, dtype)
+            wanted = tests.reference_gradients(upstream, *arguments, **options)
+        yield from compared(gradient.__name__, got, wanted)
+
+    for fused in companions[1:]:
+        scale = float(random.uniform(2, 8))
+        got = fused(*arguments, grad_scale=scale, **options, target=target)
+        with np.errstate(all="ignore"):
+            wanted = tests.reference_gradients(np.float64(scale), *arguments, **options)
+        yield from compared(fused.__name__, got, [exact, *wanted])
+
+
+def through_autograd(operator: str, case: Case, dtype: str, target: str) -> Iterator[tuple[str, Deviation]]:
+    """A reduced loss may take its gradients in the forward pass, and has kernels of their own to scale them."""
+    function, gradient, *_ = ops.catalogue()[operator].functions
+    given = dict(zip(inspect.signature(function).parameters, case.arguments, strict=False)) | dict(case.options)
+    arrays = {name: np.array(value, order="C") for name, value in given.items() if isinstance(value, np.ndarray)}
+    workload = Workload(operator, given | {name: Shaped(one.dtype.name, one.shape) for name, one in arrays.items()})
+    arrays["grad_output"] = upstream = stored(-2.75, dtypes.PRECISION[dtype])
+    _, *gradients = replay.Replay(workload, places.for_host_arrays(target), lambda name, _: arrays[name]).run()
+    with np.errstate(all="ignore"):
+        exact = suite.load(operator).reference_gradients(upstream, *case.arguments, **case.options)
+    for got, wanted in zip(gradients, exact, strict=True):
+        if got is not None and wanted is not None:
+            yield gradient.__name__, deviation(replay.get(got), wanted, dtype)
 
 
 class Report(NamedTuple):
@@ -122,12 +148,14 @@ def verify(operator: str, dtype: str, seed: int = 0, target: str = "llvm") -> Re
     """Run all cases of `operator` in `dtype`."""
     random = np.random.default_rng(seed)
     kernels.loaded.clear()
-    tests, entries = suite.load(operator), ops.catalogue()[operator].entries
+    tests, entries = suite.load(operator), ops.catalogue()[operator].own_entries
     entries, device = tuple(e for e in entries if target in e.targets), places.for_host_arrays(target).device
     cases = list(tests.cases(random, dtype))
-    findings = [finding for case in cases for finding in check(operator, case, dtype, random, target)]
-    for name, got, exact in tests.autograd_entries(random, dtype, entries):
-        findings.append((name, deviation(got, exact, dtype)))
+    findings: list[tuple[str, Deviation]] = [
+        finding for case in cases for finding in check(operator, case, dtype, random, target)
+    ]
+    reduced = next((case for case in cases if case.options.get("reduction", "none") != "none"), None)
+    findings += through_autograd(operator, reduced, dtype, target) if reduced else ()
     worst: dict[str, Deviation] = {}
     for name, found in findings:
         worst[name] = Deviation(*map(max, found, worst.get(name, found)))

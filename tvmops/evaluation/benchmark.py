@@ -12,7 +12,7 @@ from tvmops import ops
 from tvmops.errors import Error
 from tvmops.evaluation import rigs, suite
 from tvmops.evaluation.contenders import OURS, Contender, Problem, as_numpy
-from tvmops.evaluation.suite import Benchmark, stored
+from tvmops.evaluation.suite import Benchmark, each, listed, stored
 
 #: Set for the measuring process before it starts. They give the peers their best; None unsets a variable.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
@@ -55,9 +55,9 @@ class Result(NamedTuple):
 def _problem(operator: str, workload: Benchmark, quick: bool, rows: int = 1, target: str = "llvm") -> Problem:
     random, shape = np.random.default_rng(0), (rows * workload.shape[0], *workload.shape[1:])
     if quick:
-        shape = (max(min(shape[0], _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
+        shape = (max(min(shape[0], workload.quick_rows or _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
     made = workload.make(random, shape)
-    arguments = tuple(stored(values, workload.dtype) if values.dtype == np.float32 else values for values in made)
+    arguments = tuple(each(lambda v: stored(v, workload.dtype) if v.dtype == np.float32 else v, one) for one in made)
     described = ops.catalogue()[operator]
     result = described.functions[0](*arguments, **workload.options, target=target)
     scale = _LOSS_SCALE if workload.dtype == "float16" and workload.options.get("reduction") == "mean" else 1
@@ -89,7 +89,8 @@ def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
     if tests.flops:
         rate = rig.flops_per_second()
         return rate and tests.flops(*arguments) * (1 + tests.differentiable) / rate
-    inputs = sum(values.nbytes for values in arguments) * (2 if tests.gradient_reads_inputs else 1)
+    passes = 3 if tests.reference_updates else 2 if tests.differentiable and tests.gradient_reads_inputs else 1
+    inputs = sum(values.nbytes for values in listed(arguments)) * passes
     gradients = sum(values.nbytes for values in arguments[: tests.differentiable])
     return (inputs + gradients + 2 * problem.upstream.nbytes) / rig.bytes_per_second()
 
@@ -111,5 +112,6 @@ def measure(operator: str, number: int, target: str, with_torch: bool, quick: bo
         forward, step = np.median(turns[name], axis=0).tolist()
         timings[name] = Timing(forward, step, rig.memory(contender.step))
     aims = None if quick else rig.aims(workload, problem.suite.flops is not None)
-    shape, limit = problem.arguments[0].shape, _limit(problem, rig)
+    first, limit = problem.arguments[0], _limit(problem, rig)
+    shape = (sum(values.size for values in first),) if isinstance(first, list) else first.shape
     return Result(operator, workload.name, shape, workload.dtype, timings, limit, aims)

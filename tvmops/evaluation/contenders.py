@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvmops.evaluation.suite import Suite, Values
+from tvmops.evaluation.suite import Suite, Values, each, listed
 from tvmops.ops import Operator
 
 OURS = "tvmops"
@@ -26,9 +26,13 @@ class Problem(NamedTuple):
 
     operator: Operator
     suite: Suite
-    arguments: tuple[Values, ...]
+    arguments: tuple[Any, ...]
     options: Mapping[str, Any]
     upstream: Values
+
+    def converted(self, convert: Callable[[Values], Any]) -> list[Any]:
+        """The arguments for one contender: its own copies, if the operator changes them."""
+        return [each(convert, each(np.copy, one) if self.suite.reference_updates else one) for one in self.arguments]
 
 
 def as_numpy(value: Any) -> Values:
@@ -39,7 +43,7 @@ def as_numpy(value: Any) -> Values:
 
 
 def _numpy_peer(problem: Problem) -> Contender:
-    formula = functools.partial(problem.suite.numpy_formula, *problem.arguments, **problem.options)
+    formula = functools.partial(problem.suite.numpy_formula, *problem.converted(np.asarray), **problem.options)
 
     def step() -> tuple[Any, ...]:
         result, backward = formula()
@@ -50,14 +54,14 @@ def _numpy_peer(problem: Problem) -> Contender:
 
 def on_arrays(problem: Problem, convert: Callable[[Values], Any] = np.asarray) -> dict[str, Contender]:
     """The operator and its ``_grad`` companion on converted arrays, against the formula in NumPy."""
-    function, gradient, *_ = problem.operator.functions
-    upstream, *arguments = map(convert, (problem.upstream, *problem.arguments))
+    function, *companions = problem.operator.functions
+    upstream, arguments = convert(problem.upstream), problem.converted(convert)
     forward = functools.partial(function, *arguments, **problem.options)
     inputs = arguments if problem.suite.gradient_reads_inputs else ()
 
     def step() -> tuple[Any, ...]:
-        result, gradients = forward(), gradient(upstream, *inputs, **problem.options)
-        return result, *(gradients if problem.suite.differentiable > 1 else (gradients,))
+        result, gradients = forward(), [gradient(upstream, *inputs, **problem.options) for gradient in companions[:1]]
+        return result, *listed(gradients)[: problem.suite.differentiable]
 
     return {OURS: Contender(forward, step), "numpy": _numpy_peer(problem)}
 
@@ -71,14 +75,16 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
             return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
         return torch.from_numpy(values).to(device, copy=True)
 
-    plain, upstream = [tensor(values) for values in problem.arguments], tensor(problem.upstream)
-    leaves = [values.detach().requires_grad_() for values in plain[: problem.suite.differentiable]]
-    tracked, options = [*leaves, *plain[len(leaves) :]], problem.options
+    upstream, options = tensor(problem.upstream), problem.options
+    shared = None if problem.suite.reference_updates else problem.converted(tensor)
 
     def contender(function: Callable[..., Any]) -> Contender:
+        plain = shared or problem.converted(tensor)
+        leaves = [values.detach().requires_grad_() for values in plain[: problem.suite.differentiable]]
+
         def step() -> tuple[Any, ...]:
-            result = function(*tracked, **options)
-            return result, *torch.autograd.grad(result, leaves, upstream)
+            result = function(*leaves, *plain[len(leaves) :], **options)
+            return result, *(torch.autograd.grad(result, leaves, upstream) if leaves else ())
 
         return Contender(lambda: function(*plain, **options), step)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +12,14 @@ import numpy as np
 
 from tvmops import dtypes, ops
 from tvmops.errors import BadTypeError, BadValueError
-from tvmops.evaluation.suite import Values
+from tvmops.evaluation.suite import Values, each, listed
 from tvmops.frameworks import device, ndarray
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs
 from tvmops.runtime import kernels, places
 from tvmops.runtime.places import Allocation, Place, Pointer, Stream
 from tvmops.runtime.spec import Form, Kernel
-from tvmops.runtime.workloads import Shaped, Workload
+from tvmops.runtime.workloads import LIST, Several, Shaped, Workload, arrays_in
 
 
 class _Framework:
@@ -38,7 +39,9 @@ class _Framework:
         """There is no record of writes."""
 
     def record(self, call: Call, inputs: Inputs) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
-        needs = [True] * call.differentiable
+        needs = [value is not None for value in inputs[: call.differentiable]]
+        for value in itertools.compress(inputs, needs):
+            value.tracked = True
         return call.forward(inputs, None, True), lambda upstream: call.backward(upstream, lambda: inputs, needs)
 
 
@@ -79,8 +82,11 @@ def resolve(workload: Workload) -> tuple[ops.Operator, Callable[..., Any]]:
     for name, value in workload.arguments.items():
         if name not in parameters:
             raise BadValueError(f"{workload.function} takes no {name!r:.40}; expected one of {', '.join(parameters)}")
-        if parameters[name].annotation != "Any":
-            if isinstance(value, Shaped):
+        if parameters[name].annotation == LIST:
+            if not (value == () or isinstance(value, Several)):
+                raise BadTypeError(f'{name} is {value!r:.40}; expected a list of arrays, such as ["float32[64, 80]"]')
+        elif parameters[name].annotation != "Any":
+            if arrays_in(value):
                 raise BadTypeError(f"{name} is an array; expected its value")
         elif not (value is None or isinstance(value, Shaped) or type(value) in (int, float)):
             raise BadTypeError(f'{name} is {value!r:.40}; expected a type and a shape, such as "float32[64, 80]"')
@@ -98,21 +104,34 @@ class Replay:
     def __init__(self, workload: Workload, place: Place, make: Callable[[str, Shaped], Values | None]) -> None:
         self._place, self._make = place, make
         self.operator, self.function = resolve(workload)
-        made = {n: make(n, value) if isinstance(value, Shaped) else value for n, value in workload.arguments.items()}
+        made = {name: self._made(name, value) for name, value in workload.arguments.items()}
         #: The arguments, and after a run the upstream gradient, as NumPy arrays.
         self.values = {n: value for n, value in made.items() if value is not None or workload.arguments[n] is None}
-        self._arguments = {n: put(place, v) if isinstance(v, np.ndarray) else v for n, v in self.values.items()}
-        first = self._arguments[next(iter(inspect.signature(self.function).parameters))]
-        self.has_backward = False
-        if workload.gradient and self.function is self.operator.functions[0] and isinstance(first, Array):
-            self.has_backward = first.tracked = True
+        self._arguments = {name: each(self._put, value) for name, value in self.values.items()}
+        self._first = next(iter(inspect.signature(self.function).parameters))
+        first = self._arguments[self._first]
+        self.has_backward = workload.gradient and self.function in self.operator.functions[:-1][:1]
+        self.has_backward = self.has_backward and isinstance(first, Array)
+        if self.has_backward:
+            first.tracked = True
         self._upstream: Array | None = None
 
+    def _made(self, name: str, value: Any) -> Any:
+        if isinstance(value, Several):
+            return [self._make(name, array) for array in value]
+        return self._make(name, value) if isinstance(value, Shaped) else value
+
+    def _put(self, value: Any) -> Any:
+        return put(self._place, value) if isinstance(value, np.ndarray) else value
+
     def run(self, backward_passes: int = 1) -> list[Array | None]:
-        """The function's results, and then the gradients of a backward pass."""
+        """The function's results, and then the arrays that it has changed or the gradients of a backward pass."""
+        if self.function.__name__.endswith("_"):
+            changed = [self._put(values.copy("K")) for values in self.values[self._first]]
+            return [self.function(**self._arguments | {self._first: changed}), *changed]
         returned = self.function(**self._arguments)
         if not self.has_backward:
-            return list(returned) if isinstance(returned, tuple) else [returned]
+            return listed(returned)
         result, backward = returned
         if self._upstream is None:
             values = self.values["grad_output"] = self._make("grad_output", Shaped(result.dtype, result.shape))
@@ -193,7 +212,9 @@ def select(
     """The workloads that call one of these operators on one of these types."""
 
     def is_wanted(workload: Workload) -> bool:
-        first = next((form for form, _ in rehearse(workload, target) if not form.entry.is_shared), None)
-        return first is not None and first.entry.operator in operators and first.dtype in types
+        # Kernels of wider types may take part in a call.
+        found = {form.dtype for form, _ in rehearse(workload, target) if not form.entry.is_shared}
+        narrowest = {dtype for dtype in found if dtypes.ITEMSIZE[dtype] == min(map(dtypes.ITEMSIZE.__getitem__, found))}
+        return resolve(workload)[0].name in operators and not narrowest.isdisjoint(types)
 
     return list(filter(is_wanted, workloads))

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times, typical
-from tvmops.runtime.places import HOST
-from tvmops.runtime.spec import Entry
 
 
 def softplus(x: Values) -> Values:
@@ -105,16 +103,6 @@ def cases(random: Random, dtype: str, dense: bool) -> Iterator[Case]:
         if number in (2, 3):
             options["normalizer"] = 3.5 if number == 2 else np.array([7], np.int32)
         yield Case((logits(random, shape, dtype, special=reduction == "none"), stored(labels, label_type)), options)
-
-
-def rescaling(random: Random, dtype: str, entries: tuple[Entry, ...]) -> Iterator[tuple[str, Values, Exact]]:
-    """The kernel that scales a gradient from the forward pass."""
-    for entry in entries:
-        if entry.step == "rescale" and dtype in entry.types:
-            values, factor = logits(random, (70_001,), dtype, special=True), float(random.uniform(2, 8))
-            exact = real(values) * factor
-            HOST.kernel(entry, dtype, dtype)(values.size, factor, values.ctypes.data)
-            yield f"{entry.operator}_grad", values, Exact(exact, np.abs(exact))
 
 
 def sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tvmops import dtypes
-from tvmops.runtime.spec import TARGETS, Entry
+from tvmops.runtime.spec import TARGETS
 
 Values: TypeAlias = NDArray[Any]
 Random: TypeAlias = np.random.Generator
@@ -28,6 +28,16 @@ def stored(values: ArrayLike, dtype: str) -> Values:
 def real(values: ArrayLike) -> Values:
     """`values` in float64."""
     return np.asarray(values).astype(np.float64)
+
+
+def each(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function` of an array, or of each in a list of arrays."""
+    return [*map(function, argument)] if isinstance(argument, list) else function(argument)
+
+
+def listed(value: Any) -> list[Any]:
+    """The arrays in a result or an argument, which may be nested in tuples and lists."""
+    return [one for item in value for one in listed(item)] if isinstance(value, tuple | list) else [value]
 
 
 def times(coefficient: ArrayLike, value: ArrayLike) -> Values:
@@ -63,13 +73,15 @@ class Benchmark:
     #: The first argument's shape. A quick run shortens its first axis.
     shape: tuple[int, ...]
     #: Makes the array arguments, in float32 where they take the workload's type, for a shape.
-    make: Callable[[Random, tuple[int, ...]], tuple[Values, ...]]
+    make: Callable[[Random, tuple[int, ...]], tuple[Any, ...]]
     #: On a CPU: the speed-up over the fastest peer that is required, and the one that is aimed at.
     first: float
     goal: float
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     targets: tuple[str, ...] = TARGETS
+    #: The rows of a quick run, where the first argument's size is no measure of the work.
+    quick_rows: int | None = None
 
 
 def typical(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:
@@ -77,7 +89,7 @@ def typical(random: Random, name: str, arguments: Mapping[str, Any]) -> Values |
     dtype, shape = arguments[name].dtype, tuple(map(int, arguments[name].shape))
     if dtype not in dtypes.FLOATS:
         return random.integers(1 if shape == () else 0, 2, shape)
-    if name in ("x", "y", "logits", "grad_output"):
+    if name in ("x", "y", "logits", "grad_output", "arrays"):
         return random.standard_normal(shape, np.float32)
     return random.uniform(0.5, 1.5, shape)
 
@@ -88,14 +100,17 @@ class Suite:
 
     #: Calls that reach every kernel of a type.
     cases: Callable[[Random, str], Iterator[Case]]
-    #: These take the arguments of the operator; the second has ``grad_output`` before them.
+    #: It takes the arguments of the operator.
     reference: Callable[..., Exact]
-    reference_gradients: Callable[..., tuple[Exact, ...]]
     benchmarks: tuple[Benchmark, ...]
     #: The usual formula in PyTorch, which takes the ``torch`` module first.
     torch_formula: Callable[..., Any]
     #: The usual formula in NumPy. It gives the result, and a function from ``grad_output`` to the gradients.
     numpy_formula: Callable[..., tuple[Values, Callable[[Values], tuple[Values, ...]]]]
+    #: It takes ``grad_output`` before those arguments.
+    reference_gradients: Callable[..., tuple[Exact | None, ...]] = lambda *_, **__: ()
+    #: For an operator that works in place: what the arrays of its first argument become.
+    reference_updates: Callable[..., Sequence[Exact]] | None = None
     #: How many of the first arguments have a gradient.
     differentiable: int = 1
     #: Whether the ``_grad`` companion takes the operator's arguments after ``grad_output``.
@@ -104,8 +119,6 @@ class Suite:
     flops: Callable[..., int] | None = None
     #: Makes valid, realistic values for a workload's array, in any type. None leaves that argument out.
     sample: Callable[[Random, str, Mapping[str, Any]], Values | None] = typical
-    #: Runs the entries that only autograd reaches. It gives each one's name, result and reference.
-    autograd_entries: Callable[[Random, str, tuple[Entry, ...]], Iterable[tuple[str, Values, Exact]]] = lambda *_: ()
 
 
 def load(operator: str) -> Suite:

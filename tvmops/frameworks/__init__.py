@@ -40,7 +40,7 @@ def _opencl_array() -> Any:
 
 def is_array(value: Any) -> bool:
     """Whether `value` is some library's array, and not something to convert to one."""
-    return hasattr(value, "__dlpack__") or isinstance(value, _opencl_array())
+    return hasattr(value, "__dlpack__") or isinstance(value, (Array, _opencl_array()))
 
 
 def _adapter(kind: type) -> Callable[[Any], Array]:
@@ -75,6 +75,11 @@ def wrap(function: str, name: str, value: Any) -> Array:
 def is_tensor(array: Array) -> bool:
     """Whether `array` is PyTorch's."""
     return array.framework is sys.modules.get(_TENSORS)
+
+
+def is_autocasting(array: Array) -> bool:
+    """Whether `array` is a tensor on a device for which PyTorch's autocast is on."""
+    return is_tensor(array) and bool(sys.modules[_TENSORS].is_autocasting(array))
 
 
 def autocast(array: Array, rule: str) -> Array:

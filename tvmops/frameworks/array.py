@@ -106,6 +106,16 @@ class Array:
         needed, layout = fold(values.shape, shape)
         return (self._hold(np.broadcast_to(values, needed)), dtypes.CODE[self.dtype], 0.0, *layout)
 
+    def drop_copies(self) -> None:
+        """Let go of the copies behind the addresses that it has given, once the kernels that read them are launched."""
+        self._copies.clear()
+
+    def span(self) -> tuple[int, int, int]:
+        """For an array with elements: a number for its address space, and where in that it begins and ends."""
+        if isinstance(self.address, int):
+            return 0, self.address, self.address + self.size * dtypes.ITEMSIZE[self.dtype]
+        return 0, *reach(self.view().ctypes.data, self)
+
     def overlaps(self, other: Array) -> bool:
         """Whether the two may share memory."""
         return other.place is HOST and np.may_share_memory(self.view(), other.view())
@@ -113,6 +123,13 @@ class Array:
     def assign(self, source: Array) -> None:
         """Copy the elements of an array of the same shape, type and place."""
         np.copyto(self.view(), source.view())
+
+
+def reach(first: int, array: Array) -> tuple[int, int]:
+    """The lowest byte of an array whose first element is at `first`, and the one after its highest."""
+    reaches = [stride * (length - 1) for length, stride in zip(array.shape, array.strides, strict=True)]
+    low, high = (first + sum(limit(each, 0) for each in reaches) for limit in (min, max))
+    return low, high + dtypes.ITEMSIZE[array.dtype]
 
 
 def row_major(shape: Shape, itemsize: int) -> Shape:

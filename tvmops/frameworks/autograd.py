@@ -24,6 +24,13 @@ def _unchanged(call: Call, name: str, held: Any, before: tuple[Any, ...]) -> Arr
     return array
 
 
+def _drop_copies(others: Inputs) -> None:
+    """The inputs that are not tensors live as long as the graph, and their converted copies should not."""
+    for value in others:
+        if isinstance(value, Array):
+            value.drop_copies()
+
+
 class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
     """Ties a gradient to what it depends on, so that differentiating it fails and does not give 0."""
 
@@ -51,7 +58,9 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
                     others[number], held[number] = (value.shape, value.dtype, value.place.device), value.owner
             ctx.others = others
             ctx.save_for_backward(*held)
-        return call.forward(inputs, None, True)
+        result = call.forward(inputs, None, True)
+        _drop_copies(ctx.others)
+        return result
 
     @staticmethod
     @eager
@@ -69,6 +78,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         gradients = call.backward(
             wrap(call.name, "the upstream gradient", grad_output), inputs, ctx.needs_input_grad[1:]
         )
+        _drop_copies(ctx.others)
         if torch.is_grad_enabled():
             gradients = [
                 g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients

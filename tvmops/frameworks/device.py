@@ -9,7 +9,7 @@ from typing import Any
 from tvmops import dtypes
 from tvmops.errors import BadValueError
 from tvmops.frameworks import ndarray
-from tvmops.frameworks.array import Array, Framework, Shape, Slots, constant, fold, row_major
+from tvmops.frameworks.array import Array, Framework, Shape, Slots, constant, fold, reach, row_major
 from tvmops.runtime.places import HOST, Address, Allocation, Place, Pointer, Stream
 from tvmops.runtime.spec import Entry, Kind, Operand, params, sizes
 
@@ -109,15 +109,13 @@ class DeviceArray(Array):
         address = self._with(needed, strides).contiguous() if self.size else 0
         return (address, dtypes.CODE[self.dtype], 0.0, *layout)
 
-    def _span(self) -> tuple[int, int]:
-        reaches = [stride * (length - 1) for length, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = (self.start.offset + sum(limit(reach, 0) for reach in reaches) for limit in (min, max))
-        return low, high + dtypes.ITEMSIZE[self.dtype]
+    def span(self) -> tuple[int, int, int]:
+        return hash(self.start.space), *reach(self.start.offset, self)
 
     def overlaps(self, other: Array) -> bool:
         if not (isinstance(other, DeviceArray) and self.size and other.size and self.start.space == other.start.space):
             return False
-        (low, high), (other_low, other_high) = self._span(), other._span()
+        (_, low, high), (_, other_low, other_high) = self.span(), other.span()
         return low < other_high and other_low < high
 
     def assign(self, source: Array) -> None:
@@ -185,6 +183,18 @@ class Mirror(Array):
 
     def overlaps(self, other: Array) -> bool:
         return False
+
+
+def copy(array: Array) -> Array:
+    """A contiguous copy in the array's place, which the array does not keep alive."""
+    if isinstance(array, Mirror) and isinstance(
+        start := (own := Mirror(array.host, array.place)).contiguous(), Pointer
+    ):
+        return DeviceArray(ndarray.FRAMEWORK, own, array.shape, array.dtype, array.place, start)
+    new = scratch(array.place, array.shape, array.dtype)
+    if array.size:
+        new.assign(array)
+    return new
 
 
 def download(source: Array, destination: Array) -> None:

@@ -9,7 +9,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,7 +18,7 @@ from tvmops.errors import BadValueError
 from tvmops.frameworks.array import Array, row_major
 from tvmops.runtime import jsonl, kernels
 from tvmops.runtime.spec import Form, Kernel
-from tvmops.runtime.workloads import Shaped, Workload
+from tvmops.runtime.workloads import LIST, Several, Shaped, Workload
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,11 +46,15 @@ def _plain(value: Any) -> Any:
 
 def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload:
     """The workload of a call that has succeeded. A parameter takes arrays if it is annotated as ``Any``."""
-    arguments, gradient, converted = {}, False, frameworks.conversions.get() or {}
+    arguments: dict[str, Any] = {}
+    gradient, converted = False, frameworks.conversions.get() or {}
     for name, value in given.items():
         if name in ("target", "out"):
             continue
-        if function.__annotations__[name] == "Any" and not (value is None or type(value) in (int, float)):
+        if function.__annotations__[name] == LIST:
+            listed = [value] if frameworks.is_array(value) else value
+            arguments[name] = Several(_shaped(frameworks.wrap(function.__name__, name, one)) for one in listed)
+        elif function.__annotations__[name] == "Any" and not (value is None or type(value) in (int, float)):
             array = frameworks.wrap(function.__name__, name, value)
             arguments[name] = _shaped(array)._replace(dtype=converted.get(id(value), array.dtype))
             gradient = gradient or array.tracked
@@ -101,8 +105,14 @@ def recorded(function: Callable[P, T]) -> Callable[P, T]:
 
         kernels.interceptor.set(note)
         frameworks.conversions.set({})
-        result = function(*arguments, **options)
-        workload = describe(function, signature.bind(*arguments, **options).arguments)
+        try:
+            bound = signature.bind(*arguments, **options)
+        except TypeError:
+            return function(*arguments, **options)
+        # The call would use up a generator.
+        bound.arguments |= {name: list(value) for name, value in bound.arguments.items() if isinstance(value, Iterator)}
+        result = function(*bound.args, **bound.kwargs)
+        workload = describe(function, bound.arguments)
         if _is_new(function, workload, frozenset(forms)):
             _add(path, workload.line())
         return result

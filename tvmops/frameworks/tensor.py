@@ -115,12 +115,18 @@ def mark_written(array: Array) -> None:
 
 def record(call: Call, inputs: Inputs) -> Any:
     """The result of `call`, with a node in the graph."""
-    return autograd.TvmopsFunction.apply((call, inputs), *[value.owner for value in inputs[: call.differentiable]])
+    return autograd.TvmopsFunction.apply(
+        (call, inputs), *[value and value.owner for value in inputs[: call.differentiable]]
+    )
+
+
+def is_autocasting(array: Array) -> bool:
+    return bool(torch.is_autocast_enabled("cpu" if array.owner.is_cpu else "cuda"))
 
 
 def autocast(array: Array, rule: str) -> Array:
     """`array` as autocast hands it to an operator that runs in "float32", or in the "lower" precision."""
     kind = "cpu" if array.owner.is_cpu else "cuda"
-    if array.dtype not in ("float32", *dtypes.HALVES) or not torch.is_autocast_enabled(kind):
+    if array.dtype not in ("float32", *dtypes.HALVES) or not is_autocasting(array):
         return array
     return wrap(array.owner.to(torch.float32 if rule == "float32" else torch.get_autocast_dtype(kind)))

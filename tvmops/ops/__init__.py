@@ -16,7 +16,12 @@ class Operator(NamedTuple):
     name: str
     #: The function of that name, then its companions.
     functions: tuple[Callable[..., Any], ...]
+    #: All that its calls launch, which may include those of another operator.
     entries: tuple[Entry, ...]
+
+    @property
+    def own_entries(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry.operator == self.name)
 
 
 def catalogue() -> dict[str, Operator]:

@@ -12,7 +12,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks.array import Array, Shape, Slots, constant
-from tvmops.frameworks.device import Mirror
+from tvmops.frameworks.device import Mirror, ones
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
 from tvmops.runtime.spec import TARGETS
@@ -80,6 +80,32 @@ def choice(function: str, name: str, value: Any, choices: Collection[str]) -> st
     return value
 
 
+def axes(function: str, axis: Any, name: str, shape: Shape) -> set[int]:
+    """The axes of the array `name` that an integer, several, or None for all stands for."""
+    rank = len(shape)
+    if axis is None:
+        return set(range(rank))
+    given = [integer(function, "axis", one) for one in (axis if isinstance(axis, tuple | list) else (axis,))]
+    if not all(-rank <= one < rank for one in given):
+        raise bad_value(
+            function,
+            "axis",
+            f"is {axis}",
+            f"axes from {-rank} to {rank - 1}, as {name} has shape {shape}" if rank else f"None, as {name} has no axes",
+        )
+    found = {one % rank for one in given}
+    if len(found) < len(given):
+        raise bad_value(function, "axis", f"is {axis}", "each axis at most once")
+    return found
+
+
+def several(function: str, name: str, value: Any, count: int, purpose: str) -> tuple[Any, ...]:
+    """A pair or a triple."""
+    if not isinstance(value, tuple | list) or len(value) != count:
+        raise bad_type(function, name, _describe(value), f"{'a pair' if count == 2 else 'a triple'}, for {purpose}")
+    return tuple(value)
+
+
 def place(function: str, target: Any, name: str, first: Array) -> Place:
     """Where a call runs, given its `target` and its first array, the argument `name`."""
     found = first.place
@@ -131,6 +157,21 @@ def grad_output(function: str, value: Any, shape: Shape) -> Array | float:
     given = operand(function, "grad_output", value)
     broadcasts(function, "grad_output", given, shape)
     return given
+
+
+def full_grad_output(function: str, value: Any, place: Place, shape: Shape, dtype: str) -> tuple[Array, float]:
+    """The upstream gradient as an array of `shape` and `dtype`, and a factor on it.
+
+    One number becomes the factor, so that a half type never has to hold it.
+    """
+    given = grad_output(function, value, shape)
+    frameworks.refuse_tracked(function, ("grad_output",), (given,))
+    if not isinstance(given, Array) or (given.place is places.HOST and not given.shape):
+        return ones(place, dtype).broadcast_to(shape), float(given.view()) if isinstance(given, Array) else given
+    given = given if given.dtype == dtype else frameworks.autocast(given, "lower")
+    if given.dtype != dtype:
+        raise bad_type(function, "grad_output", f"holds {given.dtype}", f"{dtype}, as x does")
+    return given if given.shape == shape else given.broadcast_to(shape), 1.0
 
 
 def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> Slots:

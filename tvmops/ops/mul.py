@@ -4,40 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvmops import dtypes, frameworks
-from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.eager import public
-from tvmops.ops import checks
-from tvmops.ops.output import Output
-from tvmops.runtime.places import HOST, Address
+from tvmops.ops import checks, matrix
+from tvmops.ops.matrix import Matrix
+from tvmops.ops.output import Output, separate_outs
 from tvmops.runtime.spec import Entry, Kind, params, sizes
 
 _SIZES = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
 ENTRIES = (_PRODUCT,) = (
     Entry("mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result"))),
 )
-
-
-class _Matrix(NamedTuple):
-    address: Address
-    rows: int
-    columns: int
-    column_major: bool
-
-    def transposed(self) -> _Matrix:
-        return _Matrix(self.address, self.columns, self.rows, not self.column_major)
-
-
-def _matrix(array: Array, split: int) -> _Matrix:
-    """`array` with the axes before `split` as rows. It is copied only if it is in neither order."""
-    rows, columns = math.prod(array.shape[:split]), math.prod(array.shape[split:])
-    if array.address is None and (address := array.column_major(split)) is not None:
-        return _Matrix(address, rows, columns, True)
-    return _Matrix(array.contiguous(), rows, columns, False)
 
 
 def _split(function: str, name: str, array: Array, value: Any) -> int:
@@ -60,12 +41,7 @@ class _Mul(Call):
     def prepare(self, name: str, x: Any, y: Any, x_split: Any, y_split: Any, target: Any) -> tuple[Array, Array]:
         left = frameworks.autocast(checks.floats(name, "x", x), "lower")
         self.name, self.place = name, checks.place(name, target, "x", left)
-        right = frameworks.autocast(checks.floats(name, "y", y), "lower")
-        if right.dtype != left.dtype:
-            raise checks.bad_type(name, "y", f"holds {right.dtype}", f"{left.dtype}, as x does")
-        if right.tracked and right.place.device is not left.place.device:
-            came = f"is on {right.place.device.name} and requires a gradient"
-            raise checks.bad_value(name, "y", came, f"it on {left.place.device.name}, as x is")
+        right = matrix.other_factor(name, "y", y, left)
         self.splits = a, b = _split(name, "x", left, x_split), _split(name, "y", right, y_split)
         columns, rows = math.prod(left.shape[a:]), math.prod(right.shape[:b])
         if columns != rows:
@@ -77,7 +53,7 @@ class _Mul(Call):
         self.dtype, self.shape = left.dtype, left.shape[:a] + right.shape[b:]
         return left, right
 
-    def _multiply(self, left: _Matrix, right: _Matrix, result: Output) -> None:
+    def _multiply(self, left: Matrix, right: Matrix, result: Output) -> None:
         self.place.kernel(_PRODUCT, self.dtype, dtypes.PRECISION[self.dtype])(
             *(left.rows, left.columns, right.columns, left.column_major, right.column_major),
             *(self.scale, left.address, right.address, result.address),
@@ -86,7 +62,7 @@ class _Mul(Call):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
         result = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
-        self._multiply(_matrix(inputs[0], self.splits[0]), _matrix(inputs[1], self.splits[1]), result)
+        self._multiply(matrix.of(inputs[0], self.splits[0]), matrix.of(inputs[1], self.splits[1]), result)
         return result.deliver()
 
     def backward(
@@ -98,11 +74,11 @@ class _Mul(Call):
             for like, out, needed in zip((x, y), outs, needs, strict=True)
         )
         if dx or dy:
-            upstream = _matrix(grad_output, a)
+            upstream = matrix.of(grad_output, a)
         if dx:
-            self._multiply(upstream, _matrix(y, b).transposed(), dx)
+            self._multiply(upstream, matrix.of(y, b).transposed(), dx)
         if dy:
-            self._multiply(_matrix(x, a).transposed(), upstream, dy)
+            self._multiply(matrix.of(x, a).transposed(), upstream, dy)
         return dx and dx.deliver(), dy and dy.deliver()
 
 
@@ -120,25 +96,6 @@ def mul(
     """
     call = _Mul()
     return frameworks.run(call, call.prepare("mul", x, y, x_num_col_dims, y_num_col_dims, target), out)
-
-
-def _pair(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise checks.bad_type("mul_grad", name, f"is {type(value).__name__} {value!r:.40}", "a pair, for dx and dy")
-    return value[0], value[1]
-
-
-def _upstream(call: _Mul, grad_output: Any) -> Array:
-    """`grad_output` in the shape and type of the product."""
-    given = checks.grad_output(call.name, grad_output, call.shape)
-    frameworks.refuse_tracked(call.name, ("grad_output",), (given,))
-    if not isinstance(given, Array) or (given.place is HOST and not given.shape):
-        call.scale = float(given.view()) if isinstance(given, Array) else given
-        return device.ones(call.place, call.dtype).broadcast_to(call.shape)
-    given = frameworks.autocast(given, "lower")
-    if given.dtype != call.dtype:
-        raise checks.bad_type(call.name, "grad_output", f"holds {given.dtype}", f"{call.dtype}, as x does")
-    return given if given.shape == call.shape else given.broadcast_to(call.shape)
 
 
 @public
@@ -163,10 +120,10 @@ def mul_grad(
     call = _Mul()
     inputs = call.prepare("mul_grad", x, y, x_num_col_dims, y_num_col_dims, target)
     frameworks.refuse_tracked(call.name, call.inputs, inputs)
-    wanted = [checks.flag(call.name, "needs", need) for need in _pair("needs", needs)]
-    outs = (None, None) if out is None else _pair("out", out)
-    both = all(wanted) and all(one is not None for one in outs)
-    if both and frameworks.wrap(call.name, "out", outs[0]).overlaps(frameworks.wrap(call.name, "out", outs[1])):
-        raise checks.bad_value(call.name, "out", "holds two arrays that overlap", "separate arrays")
-    dx, dy = call.backward(_upstream(call, grad_output), lambda: inputs, wanted, outs)
+    wanted = [
+        checks.flag(call.name, "needs", need) for need in checks.several(call.name, "needs", needs, 2, "dx and dy")
+    ]
+    outs = separate_outs(call.name, out, wanted, "dx and dy")
+    upstream, call.scale = checks.full_grad_output(call.name, grad_output, call.place, call.shape, call.dtype)
+    dx, dy = call.backward(upstream, lambda: inputs, wanted, outs)
     return dx, dy

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,25 +15,46 @@ from tvmops.frameworks.call import Inputs
 from tvmops.ops import checks
 
 
-def _check(function: str, out: Any, like: Array, shape: Shape, dtype: str) -> Array:
-    if not frameworks.is_array(out) or isinstance(out, np.generic):
-        raise checks.bad_type(function, "out", f"is a {type(out).__name__}", "an array")
-    array = frameworks.wrap(function, "out", out)
-    frameworks.refuse_tracked(function, ("out",), (array,))
+def check_writable(function: str, name: str, given: Any, array: Array | None, like: Array) -> Array:
+    """The argument `name`, which a call on the device of `like` is to write. `array` is its `Array`, or None."""
+    if not frameworks.is_array(given) or isinstance(given, np.generic):
+        raise checks.bad_type(function, name, f"is a {type(given).__name__}", "an array")
+    array = array or frameworks.wrap(function, name, given)
+    frameworks.refuse_tracked(function, (name,), (array,))
     if array.place.device is not like.place.device:
         came, expected = array.place.device.name, like.place.device.name
-        raise checks.bad_value(function, "out", f"is on {came}", f"it on {expected}, as the first array is")
+        raise checks.bad_value(function, name, f"is on {came}", f"it on {expected}, as the first array is")
+    if given.is_neg() if frameworks.is_tensor(array) else not array.writable:
+        raise checks.bad_value(function, name, "is read-only", "an array that can be written")
+    reach = dtypes.ITEMSIZE[array.dtype]
+    for stride, length in (
+        sorted(zip(map(abs, array.strides), array.shape, strict=True)) if array.address is None else ()
+    ):
+        if length > 1 and stride < reach and array.size:
+            raise checks.bad_value(function, name, "may hold one element in several places", "distinct elements")
+        reach += stride * (length - 1)
+    return array
+
+
+def separate_outs(function: str, out: Any, wanted: Sequence[bool], purpose: str) -> tuple[Any, ...]:
+    """The ``out`` of a function with several results: an array or None for each."""
+    outs = (None,) * len(wanted) if out is None else checks.several(function, "out", out, len(wanted), purpose)
+    used = [
+        frameworks.wrap(function, "out", one)
+        for one, want in zip(outs, wanted, strict=True)
+        if want and one is not None
+    ]
+    if any(one.overlaps(other) for one, other in itertools.combinations(used, 2)):
+        raise checks.bad_value(function, "out", "holds two arrays that overlap", "separate arrays")
+    return outs
+
+
+def _check(function: str, out: Any, like: Array, shape: Shape, dtype: str) -> Array:
+    array = check_writable(function, "out", out, None, like)
     if array.shape != shape:
         raise checks.bad_value(function, "out", f"has shape {array.shape}", str(shape))
     if array.dtype != dtype:
         raise checks.bad_type(function, "out", f"holds {array.dtype}", dtype)
-    if not array.writable or (frameworks.is_tensor(array) and out.is_neg()):
-        raise checks.bad_value(function, "out", "is read-only", "an array that can be written")
-    reach = dtypes.ITEMSIZE[dtype]
-    for stride, length in sorted((abs(stride), length) for stride, length in zip(array.strides, shape, strict=True)):
-        if length > 1 and stride < reach and array.size:
-            raise checks.bad_value(function, "out", "may hold one element in several places", "distinct elements")
-        reach += stride * (length - 1)
     return device.take(like.place, array)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def _domain(precision: str, variant: str) -> Domain:
 
 
 _P, _SIZE = params(Kind.NUMBER, "p"), sizes("size")
-ENTRIES = _FORWARD, _GRADIENT, _SETTLE = (
+ENTRIES = FORWARD, _GRADIENT, SETTLE = (
     Entry(
         "p_norm",
         "forward",
@@ -62,35 +63,36 @@ ENTRIES = _FORWARD, _GRADIENT, _SETTLE = (
 )
 
 
-def _axes(function: str, axis: Any, shape: Shape) -> set[int]:
-    rank = len(shape)
-    if axis is None:
-        return set(range(rank))
-    given = [checks.integer(function, "axis", one) for one in (axis if isinstance(axis, tuple | list) else (axis,))]
-    if not all(-rank <= one < rank for one in given):
-        raise checks.bad_value(
-            function,
-            "axis",
-            f"is {axis}",
-            f"axes from {-rank} to {rank - 1}, as x has shape {shape}" if rank else "None, as x has no axes",
-        )
-    axes = {one % rank for one in given}
-    if len(axes) < len(given):
-        raise checks.bad_value(function, "axis", f"is {axis}", "each axis at most once")
-    return axes
+class Power(NamedTuple):
+    """A power, as kernels take it."""
+
+    p: float
+    variant: str
+    precision: str
 
 
-def _views(shape: Shape, axes: set[int]) -> list[Shape]:
+@functools.lru_cache(maxsize=64)
+def power_of(p: float, dtype: str) -> Power:
+    """The kernel for the p-norm of a type."""
+    if p in _SPECIAL:
+        return Power(p, _SPECIAL[p], dtypes.PRECISION[dtype])
+    p = math.copysign(min(max(abs(p), _POWER_LIMITS[0]), _POWER_LIMITS[1]), p)
+    if not _NARROW_POWERS[0] <= abs(p) <= _NARROW_POWERS[1]:
+        return Power(p, "general", "float64")
+    return Power(p, "above-2" if p > 2 else "general", dtypes.PRECISION[dtype])
+
+
+def views(shape: Shape, axes: set[int]) -> list[Shape]:
     """The ``(outer, length, inner)`` of one reduction for each run of adjacent axes, the longest run first."""
     left = list(shape)
-    views: list[Shape] = []
+    found: list[Shape] = []
     present = (axis for axis, size in enumerate(shape) if size != 1)
     runs = [list(run) for reduced, run in itertools.groupby(present, axes.__contains__) if reduced]
     for run in sorted(runs, key=lambda run: -math.prod(shape[axis] for axis in run)):
         first, end = run[0], run[-1] + 1
-        views.append((math.prod(left[:first]), math.prod(left[first:end]), math.prod(left[end:])))
+        found.append((math.prod(left[:first]), math.prod(left[first:end]), math.prod(left[end:])))
         left[first:end] = [1] * (end - first)
-    return views or [(1, 1, math.prod(shape))]
+    return found or [(1, 1, math.prod(shape))]
 
 
 class _Norm(Call):
@@ -105,20 +107,13 @@ class _Norm(Call):
             # PyTorch's autocast widens a norm on CUDA, but not on the CPU.
             array = frameworks.autocast(array, "float32")
         self.split = checks.choice(name, "ties", ties, ("all", "split")) == "split" and math.isinf(self.p)
-        self.dtype, self.variant = array.dtype, _SPECIAL.get(self.p, "general")
-        self.precision = dtypes.PRECISION[self.dtype]
-        if self.variant == "general":
-            self.p = math.copysign(min(max(abs(self.p), _POWER_LIMITS[0]), _POWER_LIMITS[1]), self.p)
-            if not _NARROW_POWERS[0] <= abs(self.p) <= _NARROW_POWERS[1]:
-                self.precision = "float64"
-            elif self.p > 2:
-                self.variant = "above-2"
-        axes = _axes(name, axis, array.shape)
+        self.dtype, (self.p, self.variant, self.precision) = array.dtype, power_of(self.p, array.dtype)
+        axes = checks.axes(name, axis, "x", array.shape)
         if self.p < 0 and any(array.shape[one] == 0 for one in axes):
             raise checks.bad_value(
                 name, "x", f"of shape {array.shape} is empty along a reduced axis", "elements, as p < 0"
             )
-        self.views = _views(array.shape, axes)
+        self.views = views(array.shape, axes)
         self.kept = tuple(1 if one in axes else size for one, size in enumerate(array.shape))
         dropped = tuple(size for one, size in enumerate(array.shape) if one not in axes)
         self.shape = self.kept if checks.flag(name, "keepdims", keepdims) else dropped
@@ -129,7 +124,7 @@ class _Norm(Call):
         dtype = self.dtype
         for outer, length, inner in self.views:
             exact = device.scratch(self.place, (outer * inner,), "float64")
-            self.place.kernel(_FORWARD, dtype, precision, variant)(outer, length, inner, p, x, 0, 0, exact.contiguous())
+            self.place.kernel(FORWARD, dtype, precision, variant)(outer, length, inner, p, x, 0, 0, exact.contiguous())
             held, x, dtype, precision = exact, exact.contiguous(), "float64", "float64"
             # Counts of non-zeros add up.
             p, variant = (1.0, "1") if variant == "0" else (p, variant)
@@ -142,11 +137,11 @@ class _Norm(Call):
         if not norm and not carried:
             return
         if len(self.views) == 1:
-            run = self.place.kernel(_FORWARD, self.dtype, self.precision, self.variant)
+            run = self.place.kernel(FORWARD, self.dtype, self.precision, self.variant)
             run(*self.views[0], self.p, x, norm, carried, 0)
         else:
             exact = self._chain(x, self.p, self.variant, self.precision)
-            settle = self.place.kernel(_SETTLE, self.dtype, self.precision)
+            settle = self.place.kernel(SETTLE, self.dtype, self.precision)
             settle(exact.size, *exact.operand(exact.shape), norm, carried)
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:

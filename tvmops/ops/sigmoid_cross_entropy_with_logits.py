@@ -20,7 +20,7 @@ ENTRIES = entries(
 
 
 class _CrossEntropy(SigmoidLoss):
-    entries = ENTRIES
+    entries, rescale = ENTRIES, ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "pos_weight")
 
     def prepare(

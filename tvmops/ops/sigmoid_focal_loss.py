@@ -38,7 +38,7 @@ ENTRIES = entries(
 
 
 class _Focal(SigmoidLoss):
-    entries = ENTRIES
+    entries, rescale = ENTRIES, ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "weight")
 
     def prepare(

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from tvmops.errors import BadValueError
 
-LARGEST_FILE, LONGEST_LINE = 256 << 20, 64 << 10
+LARGEST_FILE, LONGEST_LINE = 256 << 20, 1 << 20
 
 
 def read_text(path: Path) -> str:

@@ -27,6 +27,11 @@ class Pointer(NamedTuple):
 Address: TypeAlias = int | Pointer
 
 
+def moved(address: Address, distance: int) -> Address:
+    """The address that many bytes further on. No memory stays no memory."""
+    return address.moved(distance) if isinstance(address, Pointer) else address and address + distance
+
+
 class Allocation(NamedTuple):
     """Memory on a device. It may be dropped as soon as the work that uses it is queued on its stream."""
 

@@ -17,7 +17,7 @@ TARGETS = ("llvm", "cuda", "opencl")
 Kernel = Callable[..., int]
 #: Values for a schedule's knobs, by name. Those left out take the template's defaults.
 Knobs = tuple[tuple[str, int], ...]
-#: For some scalar parameters: the closed intervals of the values that a kernel is right for.
+#: For some parameters: the closed intervals of the values that a kernel is right for. An array's can only be 0.
 Domain = Mapping[str, tuple[tuple[float, float], ...]]
 
 

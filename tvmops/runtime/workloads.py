@@ -14,6 +14,8 @@ from tvmops.errors import BadValueError
 from tvmops.runtime import jsonl
 
 FORMAT = 1
+#: How a public function annotates a parameter that takes a list of arrays. One array is ``Any``.
+LIST = "Iterable[Any]"
 MOST_AXES, MOST_ELEMENTS = 32, 1 << 36
 _ARRAY = re.compile(r"(\w+)\s*\[([^\]]*)\]\s*(\.t)?")
 _EXAMPLE = '"float32[64, 80]"'
@@ -32,6 +34,15 @@ class Shaped(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, stored))}]{'.T' * self.transposed}"
 
 
+class Several(tuple[Shaped, ...]):
+    """A list of arrays."""
+
+
+def arrays_in(value: Any) -> tuple[Shaped, ...]:
+    """The arrays that an argument stands for."""
+    return value if isinstance(value, Several) else (value,) if isinstance(value, Shaped) else ()
+
+
 def _shaped(name: str, dtype: str, lengths: str, transposed: str | None) -> Shaped:
     if dtype not in dtypes.ALL:
         raise BadValueError(f"{name} has the type {dtype!r:.40}; expected one of {', '.join(dtypes.ALL)}")
@@ -46,6 +57,12 @@ def _shaped(name: str, dtype: str, lengths: str, transposed: str | None) -> Shap
 
 
 def _decoded(name: str, value: Any) -> Any:
+    if (
+        isinstance(value, list)
+        and all(isinstance(item, str) and _ARRAY.fullmatch(item.strip().lower()) for item in value)
+        and value
+    ):
+        return Several(_decoded(name, item) for item in value)
     if isinstance(value, list):
         if not all(isinstance(item, int) for item in value):
             raise BadValueError(f"{name} is {value!r:.40}; expected whole numbers, or an array such as {_EXAMPLE}")
@@ -61,6 +78,8 @@ def _decoded(name: str, value: Any) -> Any:
 def _encoded(value: Any) -> Any:
     if isinstance(value, Shaped):
         return value.text()
+    if isinstance(value, Several):
+        return [array.text() for array in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -69,7 +88,7 @@ class Workload:
     """One call of a public function."""
 
     function: str
-    #: By name: a `Shaped` for each array, and the value of each option.
+    #: By name: a `Shaped` for each array, `Several` for a list of them, and the value of each option.
     arguments: dict[str, Any]
     #: Whether autograd runs its backward pass too. The companions have none.
     gradient: bool = True

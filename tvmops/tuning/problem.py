@@ -14,7 +14,7 @@ from tvmops import dtypes
 from tvmops.evaluation import replay, suite
 from tvmops.evaluation.accuracy import Band
 from tvmops.evaluation.replay import Replay
-from tvmops.evaluation.suite import Exact, Values, stored
+from tvmops.evaluation.suite import Values, stored
 from tvmops.frameworks.array import Array
 from tvmops.runtime.places import Place
 from tvmops.runtime.workloads import Shaped, Workload
@@ -63,9 +63,10 @@ class Problem:
     def checked(self) -> Replay:
         return Replay(self._workload, self._place, self._maker(1))
 
-    def _references(self) -> Sequence[Exact]:
+    def _references(self) -> Sequence[Any]:
         """For each result of `Replay.run`."""
-        given, (function, gradient, *_) = dict(self.checked.values), self.checked.operator.functions
+        given, (function, *companions) = dict(self.checked.values), self.checked.operator.functions
+        gradient = next(iter(companions), None)
         upstream: Any = given.pop("grad_output", None)
         scale: Any
         scale, _ = given.pop("grad_scale", 1.0), given.pop("needs", None)
@@ -73,10 +74,10 @@ class Problem:
             return self._suite.reference_gradients(upstream, **given)
         # The references take the function's first arguments by position.
         required = [name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty]
-        arguments = [np.asarray(given.pop(name)) for name in required]
+        arguments = [suite.each(np.asarray, given.pop(name)) for name in required]
         value = self._suite.reference(*arguments, **given)
         if self.checked.function is function and upstream is None:
-            return [value]
+            return [value, *(self._suite.reference_updates or (lambda *_, **__: ()))(*arguments, **given)]
         upstream = suite.real(scale if upstream is None else upstream)
         upstream = np.broadcast_to(upstream.reshape(()) if upstream.size == 1 else upstream, np.shape(value.value))
         gradients = self._suite.reference_gradients(upstream, *arguments, **given)

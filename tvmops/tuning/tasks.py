@@ -18,7 +18,7 @@ from tvmops.runtime import buckets
 from tvmops.runtime.records import TRIALS, Identity, Record
 from tvmops.runtime.spec import Form, Knobs
 from tvmops.runtime.tuned import Knob
-from tvmops.runtime.workloads import Shaped, Workload
+from tvmops.runtime.workloads import Several, Shaped, Workload
 
 #: A winner is timed on this many of a task's workloads, spread over their sizes.
 _MOST_USES = 4
@@ -134,6 +134,8 @@ def neighbour(workload: Workload) -> Workload:
     """The workload with its long axes a little longer, and odd, so that no tile divides them."""
 
     def moved(value: Any) -> Any:
+        if isinstance(value, Several):
+            return Several(map(moved, value))
         if not isinstance(value, Shaped):
             return value
         return value._replace(shape=tuple(length if length <= 16 else (length | 1) + 2 for length in value.shape))
@@ -150,8 +152,12 @@ def of_benchmarks(operators: Sequence[str], types: Sequence[str], target: str, r
             if case.dtype in types and target in case.targets:
                 # An array that is made for two rows and for three shows whether it follows the rows.
                 two, three = (case.make(np.random.default_rng(0), (count, *case.shape[1:])) for count in (2, 3))
-                arguments = {}
+                arguments: dict[str, Any] = {}
                 for name, values, other in zip(names, two, three, strict=False):
+                    if isinstance(values, list):
+                        whole = case.make(np.random.default_rng(0), case.shape)[0]
+                        arguments[name] = Several(Shaped(case.dtype, one.shape) for one in whole)
+                        continue
                     shape = values.shape if values.shape == other.shape else (rows * case.shape[0], *values.shape[1:])
                     arguments[name] = Shaped(case.dtype if values.dtype == np.float32 else values.dtype.name, shape)
                 found.append(Workload(operator, {**arguments, **case.options}))

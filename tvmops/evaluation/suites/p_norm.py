@@ -13,7 +13,7 @@ from tvmops import dtypes
 from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored, typical
 
 
-def _scaled(x: Values, p: float, axis: Any) -> tuple[Values, Values]:
+def scaled(x: Values, p: float, axis: Any) -> tuple[Values, Values]:
     """The norm as ``peak · root``, with the reduced axes kept."""
     magnitude = np.abs(real(x))
     if p == 0:
@@ -24,15 +24,16 @@ def _scaled(x: Values, p: float, axis: Any) -> tuple[Values, Values]:
 
 
 def _reference(x: Values, p: float = 2.0, axis: Any = None, keepdims: bool = False, ties: str = "all") -> Exact:
-    peak, root = _scaled(x, p, axis)
+    peak, root = scaled(x, p, axis)
     norm = np.asarray(peak * root if keepdims else np.squeeze(peak * root, axis))
     return Exact(norm, norm, 2e-6, float(np.finfo(np.float32).tiny)) if p >= 1 else Exact(norm, norm)
 
 
-def _gradients(
+def gradients(
     grad_output: Values, x: Values, p: float = 2.0, axis: Any = None, keepdims: bool = False, ties: str = "all"
 ) -> tuple[Exact]:
-    (peak, root), magnitude = _scaled(x, p, axis), np.abs(real(x))
+    """The reference for the gradient."""
+    (peak, root), magnitude = scaled(x, p, axis), np.abs(real(x))
     if p in (0, 1):
         slope = np.full(x.shape, p)
     elif math.isinf(p):
@@ -75,7 +76,8 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
             yield Case((stored(x, dtype),), options)
 
 
-def _embeddings(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
+def embeddings(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
+    """A table of embeddings."""
     return (random.standard_normal(shape, np.float32),)
 
 
@@ -94,15 +96,15 @@ _TABLE = (50_304, 768)
 SUITE = Suite(
     cases=_cases,
     reference=_reference,
-    reference_gradients=_gradients,
+    reference_gradients=gradients,
     benchmarks=(
-        Benchmark("2-norm of rows", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
-        Benchmark("2-norm of the whole", _TABLE, _embeddings, 0.9, 1.4, {"p": 2.0, "axis": None}),
-        Benchmark("2-norm of columns", _TABLE, _embeddings, 1.3, 2.5, {"p": 2.0, "axis": 0}),
-        Benchmark("2-norm of short rows", (4_000_000, 3), _embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
-        Benchmark("3-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 3.0, "axis": 1}),
-        Benchmark("2.5-norm of rows", _TABLE, _embeddings, 2, 4, {"p": 2.5, "axis": 1}),
-        Benchmark("max-norm of rows", _TABLE, _embeddings, 2, 4, {"p": math.inf, "axis": 1}),
+        Benchmark("2-norm of rows", _TABLE, embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
+        Benchmark("2-norm of the whole", _TABLE, embeddings, 0.9, 1.4, {"p": 2.0, "axis": None}),
+        Benchmark("2-norm of columns", _TABLE, embeddings, 1.3, 2.5, {"p": 2.0, "axis": 0}),
+        Benchmark("2-norm of short rows", (4_000_000, 3), embeddings, 0.9, 1.4, {"p": 2.0, "axis": 1}),
+        Benchmark("3-norm of rows", _TABLE, embeddings, 2, 4, {"p": 3.0, "axis": 1}),
+        Benchmark("2.5-norm of rows", _TABLE, embeddings, 2, 4, {"p": 2.5, "axis": 1}),
+        Benchmark("max-norm of rows", _TABLE, embeddings, 2, 4, {"p": math.inf, "axis": 1}),
     ),
     torch_formula=lambda torch, x, p, axis: torch.linalg.vector_norm(x, p, dim=axis),
     numpy_formula=_numpy_formula,

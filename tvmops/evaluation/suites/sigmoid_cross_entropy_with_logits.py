@@ -53,5 +53,4 @@ SUITE = Suite(
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
     sample=sigmoid_losses.sample,
-    autograd_entries=sigmoid_losses.rescaling,
 )

@@ -1,0 +1,110 @@
+"""Scale many arrays in place, so that their norm is at most a limit."""
+
+from __future__ import annotations
+
+import math
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tvmops import dtypes
+from tvmops.frameworks import device
+from tvmops.frameworks.array import Array
+from tvmops.frameworks.eager import public
+from tvmops.ops import checks
+from tvmops.ops import global_norm as norm_of_all
+from tvmops.ops.output import Output, check_writable
+from tvmops.runtime.places import HOST
+from tvmops.runtime.spec import Entry, Kind, params, sizes
+
+_NUMBERS = params(Kind.NUMBER, "max_norm eps largest")
+_SCALE = Entry(
+    "clip_by_global_norm_",
+    "scale",
+    (*sizes("size"), *_NUMBERS, *params(Kind.OPERAND, "norm"), *params(Kind.ARRAY, "x")),
+    domain=lambda *_: {"max_norm": ((0, math.inf),), "eps": ((0, sys.float_info.max),)},
+)
+ENTRIES = (_SCALE, *norm_of_all.ENTRIES)
+
+
+def _outline(array: Array) -> Any:
+    """A NumPy array that lies where `array` does, on any device. Its elements must never be read."""
+    backwards = sum(min(stride * (length - 1), 0) for length, stride in zip(array.shape, array.strides, strict=True))
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{dtypes.ITEMSIZE[array.dtype]}"}
+    # NumPy takes no address of 0, which an offset into an OpenCL buffer may be.
+    interface = {"version": 3, "data": (array.span()[1] - backwards + 16, True), **layout}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _check_apart(call: norm_of_all.Norms) -> None:
+    """An element that two arrays share would be scaled twice. Strided arrays may interleave without sharing any."""
+    spans = sorted((*array.span(), number) for number, array in enumerate(call.given) if array.size)
+    reaching: list[tuple[int, int, int]] = []
+    for space, start, end, number in spans:
+        reaching = [other for other in reaching if other[0] == space and other[1] > start]
+        for *_, other in reaching:
+            if np.shares_memory(_outline(call.given[other]), _outline(call.given[number])):
+                came = f"shares memory with {call.names[other]}"
+                raise checks.bad_value(call.function, call.names[number], came, "each element once")
+        reaching.append((space, end, number))
+
+
+def _write_back(given: Array, scaled: Array) -> None:
+    if given.place is HOST and scaled.place is not HOST:
+        on_host = device.scratch(HOST, given.shape, given.dtype)
+        device.download(scaled, on_host)
+        scaled = on_host
+    given.assign(scaled)
+
+
+@public
+def clip_by_global_norm_(
+    arrays: Iterable[Any],
+    max_norm: float,
+    p: float = 2.0,
+    *,
+    eps: float = 0.0,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Scale `arrays` in place by ``min(1, max_norm / (norm + eps))``, and return their `global_norm` from before.
+
+    Nothing is written if that factor is 1 or the norm is not finite. On a device, nothing waits for the norm.
+
+    >>> gradients = [np.float32([3, 0]), np.float16([4])]
+    >>> float(clip_by_global_norm_(gradients, 2.5)), gradients
+    (5.0, [array([1.5, 0. ], dtype=float32), array([2.], dtype=float16)])
+    """
+    call = norm_of_all.Norms("clip_by_global_norm_", arrays, p, target)
+    limits = (
+        checks.number(call.function, "max_norm", max_norm, 0),
+        checks.number(call.function, "eps", eps, 0, sys.float_info.max),
+    )
+    for name, original, array in zip(call.names, call.originals, call.given, strict=True):
+        check_writable(call.function, name, original, array, call.given[0])
+    _check_apart(call)
+    result, largest = (
+        Output(call.function, call.like, (), call.dtype, out, call.arrays),
+        float(np.finfo(call.dtype).max),
+    )
+    exact = call.compute(result)
+    if limits[0] == math.inf:
+        return result.deliver()
+    is_written = True
+    if call.given and call.given[0].place is HOST:
+        norm = device.scratch(HOST, (), "float64")
+        _write_back(norm, exact)
+        is_written = bool(norm.view() <= largest and limits[0] < norm.view() + limits[1])
+    # The arrays that were read last may still be in cache.
+    for given, array in zip(call.given[::-1], call.arrays[::-1], strict=True):
+        own = array if array.address is not None else device.copy(array)
+        run = call.place.kernel(_SCALE, own.dtype, dtypes.PRECISION[own.dtype])
+        run(own.size, *limits, largest, *exact.operand(()), own.address)
+        if is_written:
+            if own is not array:
+                _write_back(given, own)
+            given.framework.mark_written(given)
+    return result.deliver()

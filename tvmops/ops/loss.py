@@ -1,0 +1,158 @@
+"""What the losses of logits share: their reductions, their passes and their companions."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from tvmops import dtypes, frameworks
+from tvmops.frameworks import device
+from tvmops.frameworks.array import Array, Shape, Slots, constant
+from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.ops import checks
+from tvmops.ops.output import Output
+from tvmops.runtime.places import HOST, Address
+from tvmops.runtime.spec import Entry, Kind, params, sizes
+
+#: Kernels number the classes in int32.
+MOST_CLASSES = 2**31 - 65
+REDUCTIONS = ("none", "sum", "mean")
+LOSS_RESULTS, DLOGITS = params(Kind.ARRAY, "losses reduced divisor"), params(Kind.ARRAY, "dlogits")
+ONE = constant(1.0)
+#: The types whose gradient may be rounded before the upstream gradient scales it.
+_EARLY_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
+#: A factor outside this range could bring a gradient that has underflowed or overflowed back into view.
+_FACTORS = (2.0**-30, 2.0**30)
+
+
+def rescaling(operator: str) -> Entry:
+    """The entry that scales a gradient from the forward pass."""
+    scaling = (*sizes("size"), *params(Kind.NUMBER, "factor"), *DLOGITS)
+    return Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES), targets=("llvm",))
+
+
+def check_classes(function: str, name: str, labels: Array, classes: int) -> None:
+    """Raise unless `labels` can name one of the `classes` of the argument `name`."""
+    if labels.dtype not in dtypes.INTEGERS and labels.size:
+        raise checks.bad_type(function, "labels", f"holds {labels.dtype}", "integers, since its shape makes it classes")
+    if classes > MOST_CLASSES:
+        raise checks.bad_value(function, name, f"has {classes} classes", f"at most {MOST_CLASSES:,}")
+
+
+def check_range(function: str, labels: Array, last: int, ignore_index: int | None, remark: str = "") -> None:
+    """Raise for the first class label that is not from 0 to `last`, in an array on the host."""
+    values = labels.view()
+    compared = values.astype(np.int64)
+    wrong = ((compared < 0) | (compared > last)) & (compared != ignore_index)
+    if not wrong.any():
+        return
+    position = tuple(np.argwhere(wrong)[0].tolist())
+    ignored = "" if ignore_index is None else f", or ignore_index ({ignore_index})"
+    name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
+    raise checks.bad_value(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}{ignored}")
+
+
+class Loss(Call):
+    """One call of a loss. Its inputs are logits, labels, sample_weight, normalizer and one of its own."""
+
+    rescale: Entry
+    #: That of the unreduced loss.
+    loss_shape: Shape
+    #: The divisor that the forward pass found, which spares backward from counting again.
+    known_divisor: Array | float | None = None
+    #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
+    _early: list[Output] | None = None
+
+    def begin(
+        self, name: str, logits: Any, labels: Any, ignore_index: Any, reduction: Any, normalizer: Any, target: Any
+    ) -> tuple[Array, Array, Array | float]:
+        """Check these arguments, and return the logits, the labels and the normalizer."""
+        self.reduced = checks.choice(name, "reduction", reduction, REDUCTIONS) != "none"
+        logits, labels = checks.floats(name, "logits", logits), frameworks.wrap(name, "labels", labels)
+        self.name, self.place = name, checks.place(name, target, "logits", logits)
+        # A reduced loss is float32 as it is, and the companions give a gradient in the type of the logits.
+        if logits.dtype in dtypes.HALVES and not self.reduced and name == self.rescale.operator:
+            logits = frameworks.autocast(logits, "float32")
+        self.shape, self.dtype = logits.shape, logits.dtype
+        self.ignore_index = None if ignore_index is None else checks.integer(name, "ignore_index", ignore_index)
+        self.counted = normalizer is None and reduction == "mean"
+        return logits, labels, 1.0 if normalizer is None else checks.single(name, "normalizer", normalizer)
+
+    @abc.abstractmethod
+    def launch(self, inputs: Inputs, upstream: Slots, results: Sequence[Address], dlogits: Sequence[Address]) -> None:
+        """Compute the loss if there are `results`, which are its `LOSS_RESULTS`, and the gradient if there is one."""
+
+    def _loss(self, inputs: Inputs, out: Any) -> tuple[Output, Address, Address]:
+        """Where the loss goes, and the slots for an unreduced and a reduced one."""
+        logits = inputs[0]
+        if self.reduced:
+            loss = Output(self.name, logits, (), dtypes.PRECISION[self.dtype], out, inputs)
+            return loss, 0, loss.address
+        in_place = logits if self.loss_shape == self.shape else None
+        loss = Output(self.name, logits, self.loss_shape, self.dtype, out, inputs, in_place)
+        return loss, loss.address, 0
+
+    def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        inputs = self.here(inputs)
+        loss, *results = self._loss(inputs, out)
+        if self.place is not HOST:
+            kept = device.scratch(self.place, (), "float64") if for_backward and self.counted else None
+            self.launch(inputs, (), (*results, kept.contiguous() if kept else 0), ())
+            self.known_divisor = kept
+            return loss.deliver()
+        divisor = ctypes.c_double()
+        results.append(ctypes.addressof(divisor))
+        if for_backward and self.reduced and self.dtype in _EARLY_TYPES:
+            # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
+            # A GPU gains nothing by this: there the passes over memory count, and not the arithmetic.
+            self._early = [Output(self.name, inputs[0], self.shape, self.dtype)]
+            self.launch(inputs, ONE, results, (self._early[0].address,))
+        else:
+            self.launch(inputs, (), results, ())
+        self.known_divisor = divisor.value
+        return loss.deliver()
+
+    def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
+        upstream, inputs = self.take("grad_output", upstream), self.here(inputs)
+        dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
+        slots = checks.slots(upstream, self.loss_shape, () if self.reduced or not self.loss_shape else None)
+        self.launch(inputs, slots, (), (dlogits.address,))
+        return dlogits
+
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+        if self._early is not None:
+            factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value
+            try:
+                dlogits = self._early.pop()
+            except IndexError:
+                dlogits = None
+            if _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
+                # A second backward pass takes the same two steps, so that it gives the same bits.
+                dlogits = dlogits or self._gradient(1.0, saved())
+                if factor != 1:
+                    rescale = self.place.kernel(self.rescale, self.dtype, self.dtype)
+                    rescale(math.prod(self.shape), factor, dlogits.address)
+                return (dlogits.deliver(),)
+            del dlogits
+        return (self._gradient(grad_output, saved()).deliver(),)
+
+    def gradient(self, grad_output: Any, inputs: Inputs, out: Any) -> Any:
+        """The result of the loss's ``_grad`` companion."""
+        upstream = checks.grad_output(self.name, grad_output, () if self.reduced else self.loss_shape)
+        frameworks.refuse_tracked(self.name, ("grad_output", *self.inputs), (upstream, *inputs))
+        return self._gradient(upstream, inputs, out).deliver()
+
+    def both(self, grad_scale: Any, inputs: Inputs, out: Any) -> tuple[Any, Any]:
+        """The result of the loss's ``_and_grad`` companion."""
+        scale = checks.single(self.name, "grad_scale", grad_scale)
+        frameworks.refuse_tracked(self.name, ("grad_scale", *self.inputs), (scale, *inputs))
+        scale, inputs = self.take("grad_scale", scale), self.here(inputs)
+        dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, scale), inputs[0])
+        loss, losses, reduced = self._loss(inputs, None)
+        self.launch(inputs, checks.slots(scale, (), ()), (losses, reduced, 0), (dlogits.address,))
+        return loss.deliver(), dlogits.deliver()
