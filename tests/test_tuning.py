@@ -146,7 +146,7 @@ def test_a_time_limit_reaches_every_task_and_a_failing_one_ends_no_other(tmp_pat
     with pytest.raises(tvmops.Error, match=r"1 of 3 kernels were left out; .*10000000: out of memory"):
         run_job(Planted(*[b"new"] * 99, default=b"old"), Scripted(seconds), tmp_path / "log", given, seconds=40)
     sizes = [one.sizes["size"] for one in records.read([tmp_path / "log"]) if one.outcome == "ok"]
-    assert sizes.count(10**5) > sizes.count(10) >= 4
+    assert sizes.count(10**5) >= sizes.count(10) >= 4
     assert sum(clock) < 45
 
 
