@@ -117,7 +117,7 @@ def test_a_broken_compiler_is_passed_over(monkeypatch):
     monkeypatch.setenv("CC", "false")
     assert toolchain.link({"trial.c": "int value;"})
     with pytest.raises(tvmops.Error, match="could link"):
-        toolchain.link("not C")
+        toolchain.link({"trial.c": "not C"})
 
 
 def test_importing_leaves_no_trace(folder, tmp_path):

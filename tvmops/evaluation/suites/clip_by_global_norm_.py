@@ -30,7 +30,7 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
 
 def _torch_formula(torch: Any, arrays: Sequence[Any], max_norm: float, eps: float) -> Any:
     """What ``clip_grad_norm_`` does with the gradients."""
-    norm = torch.nn.utils.get_total_norm(arrays, foreach=True)
+    norm = torch.nn.utils.get_total_norm(arrays)
     torch._foreach_mul_(arrays, (max_norm / (norm + eps)).clamp(max=1))
     return norm
 

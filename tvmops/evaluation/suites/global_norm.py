@@ -63,7 +63,7 @@ SUITE = Suite(
     cases=cases,
     reference=reference,
     benchmarks=(Benchmark("global norm, 148 arrays", (SIZE,), gradients_of_gpt2, 1, 1.5),),
-    torch_formula=lambda torch, arrays: torch.nn.utils.get_total_norm(arrays, foreach=True),
+    torch_formula=lambda torch, arrays: torch.nn.utils.get_total_norm(arrays),
     numpy_formula=numpy_formula,
     differentiable=0,
 )
