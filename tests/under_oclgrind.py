@@ -40,7 +40,7 @@ def losses():
 
 
 def norms():
-    for p in (0, 1, 2, 3, math.inf, 2.5, 0.3):
+    for p in (0, 1, 2, 3, math.inf, 2.5, 1.5, 0.3):
         for shape, axis in (((2, 2100), 1), ((5, 3), 1), ((90, 9), 0), ((3, 2, 5), (0, 2))):
             x = random.standard_normal(shape)
             x[0] = 0

@@ -58,7 +58,12 @@ ENTRIES = FORWARD, _GRADIENT, SETTLE = (
         domain=_domain,
     ),
     Entry(
-        "p_norm", "settle", (*_SIZE, *params(Kind.OPERAND, "exact"), *params(Kind.ARRAY, "norm carried")), _WIDE, _WIDE
+        "p_norm",
+        "settle",
+        (*_SIZE, *params(Kind.OPERAND, "exact"), *params(Kind.ARRAY, "norm carried")),
+        _WIDE,
+        _WIDE,
+        intermediate_types=("float32",),
     ),
 )
 
