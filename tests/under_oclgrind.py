@@ -65,6 +65,7 @@ def softmax_losses():
             yield (values(rows, classes), library.put(random.integers(-1, 15, rows))), {**options, "reduction": "mean"}
     if not is_focal:
         yield (values(3, 5, 7), values(3, 5, 7)), {"axis": 1}
+        yield (values(3, 5, 7), library.put(random.integers(0, 5, (3, 7)))), {"axis": 1}
 
 
 def heads():
