@@ -42,6 +42,10 @@ def test_the_public_names_are_the_operators():
     assert set(tvmops.__all__) == {"Error", "load_bundle", "tune", *functions}
 
 
+def test_a_program_without_bfloat16_never_imports_ml_dtypes():
+    python("import sys, tvmops; assert 'ml_dtypes' not in sys.modules")
+
+
 def run(*command, cwd=None):
     done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,6 +1,7 @@
 """Element types, by their NumPy names."""
 
-import ml_dtypes
+from typing import Any
+
 import numpy as np
 
 HALVES = ("float16", "bfloat16")
@@ -11,8 +12,20 @@ ALL = (*FLOATS, *INTEGERS, "bool")
 #: How a kernel is told an operand's type at run time. 0 stands for a constant, which has no memory.
 CODE = {name: code for code, name in enumerate(ALL, start=1)}
 
-NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL}
-ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
+
+class _NumpyTypes(dict[str, np.dtype[Any]]):
+    """It finds bfloat16 when that is first asked for, since importing ``ml_dtypes`` can take most of a second."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name != "bfloat16":
+            raise KeyError(name)
+        import ml_dtypes
+
+        return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+
+
+NUMPY = _NumpyTypes({name: np.dtype(name) for name in ALL if name != "bfloat16"})
+ITEMSIZE = {name: 2 if name in HALVES else NUMPY[name].itemsize for name in ALL}
 
 #: The type that arithmetic on each float type is done in, unless the options call for float64.
 PRECISION = {name: "float64" if name == "float64" else "float32" for name in FLOATS}

@@ -21,6 +21,8 @@ _NAMES = {dtype: name for name, dtype in dtypes.NUMPY.items()}
 def wrap(values: NDArray[Any], framework: Framework = FRAMEWORK, owner: Any = None) -> Array:
     """`values` as an `Array`. The errors leave out the operator and the argument, which the caller adds."""
     dtype, flags = _NAMES.get(values.dtype), values.flags
+    if dtype is None and values.dtype.name == "bfloat16" and values.dtype == dtypes.NUMPY["bfloat16"]:
+        dtype = _NAMES[values.dtype] = "bfloat16"
     ready = dtype is not None and flags.c_contiguous and flags.aligned
     dtype = dtype or values.dtype.name
     if dtype not in dtypes.CODE:
