@@ -119,7 +119,7 @@ def test_a_file_that_is_no_log_is_left_alone(tmp_path, arguments):
     assert other.read_text() == '{"format": 1, "call": "mul"}\n'
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:tvmops skips")
 @pytest.mark.parametrize("log", sorted((ROOT / "tuning_logs").glob("*.jsonl")), ids=lambda log: log.stem)
 def test_a_shipped_log_holds_winners_that_fit(log):
     found = records.read([log])

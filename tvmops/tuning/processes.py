@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +41,7 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._errors.close)
 
     def start(self) -> subprocess.Popen[bytes]:
         """Start the process, unless it is running."""
@@ -59,6 +61,9 @@ class Worker:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with contextlib.suppress(OSError):
+                    pipe.close()
 
     def call(self, timeout: float | None, function: Callable[..., T], *arguments: Any) -> T:
         """The result of the function. An `Error` that it raises is raised here."""
@@ -71,7 +76,7 @@ class Worker:
             if not select.select([process.stdout], [], [], timeout)[0]:
                 raise HangError(f"no answer in {timeout:.0f} s")
             result: T | Error = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             self.stop()
