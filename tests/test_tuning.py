@@ -1,6 +1,7 @@
 """Tuning jobs."""
 
 import contextlib
+import gc
 import inspect
 import math
 import re
@@ -245,7 +246,10 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
     default, candidate = (artifact.fetch(spec).shipped().to_bytes() for spec in specs)
     request = measure.Request(task.uses[0].workload, "cuda", KERNEL, task.sizes, {KERNEL: default}, [candidate], 2)
     fault, times = measure.compare(request)
+    measure._problems.clear()
+    gc.collect()
     assert (fault, np.shape(times)) == ("", (2, 2))
+    assert not emulator.memory
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
