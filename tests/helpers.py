@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -92,6 +93,15 @@ def require_program(name):
     """Skip without a program from the system, except where all tests must run."""
     if not shutil.which(name):
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs the program {name}")
+
+
+def require_module(name, imported=True):
+    """Skip without a package of the extra ``dev-frameworks``, except where all tests must run."""
+    if not importlib.util.find_spec(name):
+        if os.environ.get("REQUIRE_PROGRAMS"):
+            pytest.fail(f"needs the package {name}")
+        pytest.skip(f"needs the package {name}", allow_module_level=True)
+    return importlib.import_module(name) if imported else None
 
 
 def spec_of(operator, step, variant, dtype, target, arch):

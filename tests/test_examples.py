@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tvmops
-from helpers import ROOT, assert_close
+from helpers import ROOT, assert_close, require_module
 
 
 @pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name != "Error"])
@@ -20,8 +20,12 @@ def test_docstring_example(name):
     assert not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/gpu.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("operators", "migration", "frameworks", "gpu"))]
+)
 def test_manual_examples(page):
+    if "frameworks" in page:
+        require_module("jax")
     text = (ROOT / page).read_text().replace("```", "")
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
     assert attempted
@@ -55,3 +59,13 @@ def test_fine_tuning_follows_plain_pytorch_on_a_small_model():
     ours = losses("tvmops_step")
     assert_close(ours, losses("plain_step"))
     assert ours[-1] < ours[0] - 0.02
+
+
+def test_the_detection_head_trains_as_with_the_stock_formula():
+    example = runpy.run_path(str(ROOT / "examples" / "detection_head.py"))
+    ours, stock = (
+        [loss for loss, _ in example["train"](example[name], steps=40, size=96, channels=8)]
+        for name in ("sigmoid_focal_loss", "stock_focal_loss")
+    )
+    assert_close(ours, stock, 1e-3)
+    assert sum(ours[-10:]) < 0.95 * sum(ours[:10])

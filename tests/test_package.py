@@ -15,7 +15,8 @@ from tvmops import ops
 # What each layer may import when it is itself imported. The runtime reaches the compiler inside a function.
 LAYERS = {
     "runtime": {"runtime"},
-    "frameworks": {"frameworks", "runtime", "torch", "pyopencl"},
+    "frameworks": {"frameworks", "runtime", "torch", "pyopencl", "jax", "tvmops"},
+    "torch": {"torch", "tvmops", "ops", "frameworks"},
     "ops": {"ops", "frameworks", "runtime"},
     "computes": {"computes", "runtime", "tvm"},
     "schedules": {"schedules", "computes", "runtime", "tvm"},

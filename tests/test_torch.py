@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
@@ -26,6 +25,7 @@ FUNCTIONS = {
     "2.5-norm": lambda x: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
     "max-norm": lambda x: tvmops.p_norm(x, math.inf, axis=1, ties="split"),
     "mul": lambda x: tvmops.mul(x, x.T),
+    "global norm": lambda x: tvmops.global_norm([x[1:].T, x[0]], 2.5),
 }
 every = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -146,7 +146,6 @@ def test_a_second_derivative_is_an_error(function):
         ("x is on meta", lambda: tvmops.p_norm(DENSE.to("meta"))),
         ("x holds torch.complex64", lambda: tvmops.p_norm(DENSE.to(torch.complex64))),
         ("x is being traced", lambda: torch.jit.trace(lambda x: tvmops.p_norm(x), DENSE)),
-        ("x is being traced", lambda: make_fx(lambda x: tvmops.p_norm(x))(DENSE)),
         ("x has no memory behind it", lambda: tvmops.p_norm(freed_view())),
         ("gamma is Tensor", lambda: focal(DENSE, CLASSES, gamma=leaf(1)[0].abs())),
         ("x has no memory of its own", lambda: torch.func.vmap(tvmops.p_norm)(DENSE)),

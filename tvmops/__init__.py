@@ -59,3 +59,12 @@ __all__ = [
     "softmax_focal_loss_grad",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """``tvmops.torch`` needs PyTorch, so it is imported when it is first asked for."""
+    if name != "torch":
+        raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module("tvmops.torch")

@@ -15,3 +15,7 @@ class BadTypeError(Error, TypeError):
 
 class SetupError(Error, RuntimeError):
     """The machine lacks something that is needed to build or run a kernel."""
+
+
+class NotFiniteError(Error, RuntimeError):
+    """A result is NaN or infinite, and the caller has asked to be stopped then."""

@@ -15,7 +15,8 @@ def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     parts, positive = logistic(x), x.view(FORMATS[x.dtype].signed) >= 0
     against, agreeing = where(positive, no, yes), where(positive, yes, no)
     value = fma(yes + no, parts.tail, times(against, parts.magnitude))
-    return Terms(None, value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
+    coefficient = None if labels.row_class is None else labels.row_factor(x.dtype)
+    return Terms(coefficient, value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
 
 
 forward, gradient, both, rescale = passes(_terms)

@@ -46,7 +46,8 @@ def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
     if labels.row_class is None:
         return _dense_terms(graph, x, labels.target, fma(labels.target, positive, (1 - labels.target) * negative))
-    weight = where(labels.target, positive, negative) * graph.table("weight", labels.row_class, default=1)
+    of_row = graph.table("weight", labels.row_class, default=1) * labels.row_factor(x.dtype)
+    weight = where(labels.target, positive, negative) * of_row
     return _class_terms(graph, x, labels.target, weight)
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from tvmops.computes.field import Field, where
 from tvmops.computes.graph import Axes, Graph, Map, Scalars, Step, position, total
+from tvmops.computes.loss import has_rule, is_ignored, refusal, rescale
 from tvmops.computes.vector_math import choose, exp_of_minus, log1p, scaled, times
+from tvmops.runtime.labels import IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
 
 
 class Logistic(NamedTuple):
@@ -43,6 +45,11 @@ class Labels(NamedTuple):
     #: Where a class label is out of range.
     invalid: Field | None
 
+    def row_factor(self, dtype: str) -> Field:
+        """For class labels: NaN where one is out of range, and else 1."""
+        assert self.invalid is not None
+        return choose(self.invalid, math.nan, 1, dtype)
+
 
 class Terms(NamedTuple):
     """A loss is ``coefficient · value``, and its derivative by the logit is ``coefficient · slope``."""
@@ -56,13 +63,15 @@ Formula = Callable[[Graph, Field, Labels], Terms]
 
 
 def _labels(graph: Graph, axes: Axes) -> Labels:
-    ignore_index, ignores = graph.integer("ignore_index"), graph.integer("ignores") > 0
     if len(axes) == 1:
         dense = graph.operand("labels", axes)
-        return Labels(dense, None, dense.equals(where(ignores, ignore_index.astype(dense.dtype), math.nan)), None)
-    index = graph.operand("labels", axes[:1], "int64")
-    ignored = index.equals(ignore_index) & ignores
-    invalid = ((index < 0) | (index > graph.integer("classes"))) & ~ignored
+        named = where(has_rule(graph, IGNORE_INDEX), graph.integer("ignore_index").astype(dense.dtype), math.nan)
+        lowest = choose(has_rule(graph, IGNORE_NEGATIVE), 0, -math.inf, dense.dtype)
+        return Labels(dense, None, dense.equals(named) | (dense < lowest), None)
+    given, classes = graph.operand("labels", axes[:1], "int64"), graph.integer("classes")
+    index = where((given < 0) & has_rule(graph, NEGATIVE_IS_BACKGROUND), classes, given)
+    ignored = is_ignored(graph, given)
+    invalid = ((index < 0) | (index > classes)) & ~ignored
     return Labels(index.astype("int32").equals(position(axes[1])), index, ignored, invalid)
 
 
@@ -82,7 +91,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         steps = [Map(axes[:1], sums=(count,), when="counted")]
     else:
         faults = total(choose(labels.invalid, 1, 0, real))
-        steps = [Map(axes[:1], sums=(count, faults)), Scalars(require=faults.equals(0))]
+        steps = [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)]
     divisor = where(counted, count, normalizer)
     # A reduced loss over dense labels needs its count only at the end, and takes it on the way.
     counts_late = labels.invalid is None and not gradient
@@ -93,8 +102,6 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     weight = graph.operand("sample_weight", axes)
     if terms.coefficient is not None:
         weight = weight * terms.coefficient
-    if labels.invalid is not None and not graph.can_refuse:
-        weight = weight * choose(labels.invalid, math.nan, 1, real)
 
     stores: dict[str, Field] = {}
     sums: tuple[Field, ...] = ()
@@ -114,13 +121,6 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         stores["dlogits"] = graph.result(where(skipped, 0, scaled(weight, upstream) * terms.slope))
     steps.append(Map(axes, stores, sums, flush_subnormals=True))
     return [*steps, Scalars(scalars)] if scalars else steps
-
-
-def rescale(graph: Graph) -> list[Step]:
-    """A gradient times a number, in place."""
-    axes = graph.axes("size")
-    rescaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
-    return [Map(axes, {"dlogits": graph.result(rescaled)})]
 
 
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:

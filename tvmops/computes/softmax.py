@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tvmops import dtypes
 from tvmops.computes.field import Axis, Field, where
 from tvmops.computes.graph import Axes, Graph, Map, Reduce, Scalars, Step, largest, position, total
+from tvmops.computes.loss import is_ignored, refusal
 from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, log1p, log2, scaled, times
 
 
@@ -86,7 +87,7 @@ Formula = Callable[[Graph, Axes, Field, Rows | None], tuple[Field, Field]]
 def read_labels(graph: Graph, rows: Axes, classes: Axis, counts_weights: bool) -> tuple[Rows, Field, Field]:
     """The rows, the mean's divisor, and the number of labels out of range."""
     index = graph.operand("labels", rows, "int64")
-    ignored = index.equals(graph.integer("ignore_index")) & (graph.integer("ignores") > 0)
+    ignored = is_ignored(graph, index)
     invalid = ((index < 0) | (index >= graph.integer(classes.name))) & ~ignored
     weight = graph.table("weight", index, default=1, axis=classes)
     count = total(where(ignored, 0, weight) if counts_weights else choose(ignored, 0, 1, graph.precision))
@@ -98,7 +99,7 @@ def look_at_labels(graph: Graph, rows: Axes, stores: dict[str, Field], count: Fi
     """The steps that write `stores` and take the count, and on the host refuse a label that is out of range."""
     if not graph.can_refuse:
         return [Map(rows, stores, (count,))]
-    return [Map(rows, stores, (count, faults)), Scalars(require=faults.equals(0))]
+    return [Map(rows, stores, (count, faults)), refusal(graph, faults)]
 
 
 def reciprocal(graph: Graph, divisor: Field) -> Field:

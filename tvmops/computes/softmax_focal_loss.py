@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvmops.computes.field import Field, at_least, fma, where
 from tvmops.computes.graph import Axes, Graph, Step
-from tvmops.computes.sigmoid_loss import rescale as rescale
+from tvmops.computes.loss import rescale as rescale
 from tvmops.computes.softmax import Labelled, Rows, steps
 from tvmops.computes.vector_math import FORMATS, power, times
 

@@ -109,10 +109,10 @@ class Replay:
         self.values = {n: value for n, value in made.items() if value is not None or workload.arguments[n] is None}
         self._arguments = {name: each(self._put, value) for name, value in self.values.items()}
         self._first = next(iter(inspect.signature(self.function).parameters))
-        first = self._arguments[self._first]
-        self.has_backward = workload.gradient and self.function in self.operator.functions[:-1][:1]
-        self.has_backward = self.has_backward and isinstance(first, Array)
-        if self.has_backward:
+        first = next(iter(listed(self._arguments[self._first])), None)
+        is_differentiable = self.function is self.operator.functions[0] and not self.operator.name.endswith("_")
+        self.has_backward = workload.gradient and is_differentiable and isinstance(first, Array)
+        if self.has_backward and first:
             first.tracked = True
         self._upstream: Array | None = None
 
@@ -138,29 +138,6 @@ class Replay:
             assert values is not None
             self._upstream = put(self._place, values)
         return [result, *[backward(self._upstream) for _ in range(backward_passes)][-1]]
-
-
-class _Nowhere(Stream):
-    """A device that is not there. It has no memory, and only intercepted kernels can run on it."""
-
-    def __init__(self, target: str) -> None:
-        self.target, self.name, self.has_float64 = target, f"a {target} device", True
-        self.device = self  # type: ignore[assignment]
-
-    def allocate(self, size: int) -> Allocation:
-        return Allocation(Pointer(object(), 0), None)
-
-    def upload(self, address: int, size: int) -> Allocation:
-        return self.allocate(size)
-
-    def download(self, source: Pointer, address: int, size: int) -> None:
-        raise AssertionError("a rehearsal has no results")
-
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        raise AssertionError("a rehearsal runs no kernel")
-
-    def finish(self) -> None:
-        """There is no work to wait for."""
 
 
 class Launched(NamedTuple):
@@ -198,7 +175,7 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
     place = f"{workload.origin}: " if workload.origin else ""
     try:
         with kernels.intercepted(supply):
-            Replay(workload, places.HOST if target == "llvm" else _Nowhere(target), _blank).run(backward_passes)
+            Replay(workload, places.HOST if target == "llvm" else places.Nowhere(target), _blank).run(backward_passes)
     except (BadTypeError, BadValueError) as error:
         raise type(error)(f"{place}{error}") from None
     except MemoryError:

@@ -41,6 +41,7 @@ class Reference:
         labels: Values,
         sample_weight: Any = 1.0,
         ignore_index: int | None = -100,
+        negative_labels: str | None = None,
         label_kind: str | None = None,
         reduction: str = "none",
         normalizer: Any = None,
@@ -49,12 +50,14 @@ class Reference:
     ) -> tuple[Parts, Callable[[Values], Values]]:
         x, weight = real(logits), real(sample_weight)
         ignored = real(labels) == (np.nan if ignore_index is None else ignore_index)
+        ignored = ignored | ((real(labels) < 0) & (negative_labels == "ignore"))
         if normalizer is None:
             normalizer = np.count_nonzero(~ignored) if normalize or reduction == "mean" else 1
         if labels.shape == x.shape:
             parts = self._parts(x, np.where(ignored, 0, real(labels)), None, **own)
         else:
             classes = np.where(ignored, 0, labels).astype(np.int64)
+            classes = np.where(classes < 0, x.shape[-1], classes)
             parts = self._parts(x, real(classes[..., None] == np.arange(x.shape[-1])), classes, **own)
             ignored, weight = ignored[..., None], weight[..., None] if weight.shape == labels.shape else weight
         divisor = real(normalizer).reshape(())
@@ -97,6 +100,9 @@ def cases(random: Random, dtype: str, dense: bool) -> Iterator[Case]:
         if label_type != "bool":
             options["ignore_index"] = 255 if label_type == "uint8" else -100
             labels[random.random(labels.shape) < 0.1] = options["ignore_index"]
+        if number in (1, 3) and label_type != "bool":
+            options["negative_labels"] = "ignore" if dense or number == 1 else "background"
+            labels[random.random(labels.shape) < 0.1] = -2
         if weights := (shape[:-1], None, shape, (width,), (shape[0], 1), None)[number]:
             weights = (*weights, 1) if dense and number == 0 else weights
             options["sample_weight"] = stored(random.integers(0, 4, weights) * random.random(weights), "float32")

@@ -57,6 +57,7 @@ class Reference:
         weight: Any = None,
         sample_weight: Any = 1.0,
         ignore_index: int | None = -100,
+        negative_labels: str | None = None,
         reduction: str = "none",
         normalizer: Any = None,
         **own: Any,
@@ -66,8 +67,9 @@ class Reference:
         if labels.shape == logits.shape:
             q, ignored, count = np.moveaxis(real(labels), axis, -1), np.zeros(z.shape[:-1], bool), z[..., 0].size
         else:
-            ignored = np.asarray(labels.astype(np.int64) == ignore_index)
-            q = real(np.where(ignored, -1, labels.astype(np.int64))[..., None] == np.arange(z.shape[-1]))
+            index = labels.astype(np.int64)
+            ignored = np.asarray((index == ignore_index) | ((index < 0) & (negative_labels == "ignore")))
+            q = real(np.where(ignored, -1, index)[..., None] == np.arange(z.shape[-1]))
             count = (q * (weight if self._counts_weights else 1)).sum()
         divisor = real(normalizer if normalizer is not None else count if reduction == "mean" else 1).reshape(())
         skipped, factor = (ignored | (divisor == 0))[..., None], real(sample_weight)[..., None]

@@ -111,7 +111,7 @@ class Suite:
     reference_gradients: Callable[..., tuple[Exact | None, ...]] = lambda *_, **__: ()
     #: For an operator that works in place: what the arrays of its first argument become.
     reference_updates: Callable[..., Sequence[Exact]] | None = None
-    #: How many of the first arguments have a gradient.
+    #: How many of the first arguments have a gradient in a benchmark.
     differentiable: int = 1
     #: Whether the ``_grad`` companion takes the operator's arguments after ``grad_output``.
     gradient_reads_inputs: bool = True

@@ -12,7 +12,7 @@ import numpy as np
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks import ndarray
 from tvmops.frameworks.array import Array
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, Traced
 
 _adapters: dict[type, Callable[[Any], Array]] = {np.ndarray: ndarray.wrap}
 _TENSORS = "tvmops.frameworks.tensor"
@@ -38,9 +38,17 @@ def _opencl_array() -> Any:
     return getattr(sys.modules.get("pyopencl.array"), "Array", ())
 
 
+def _jax_tracer() -> Any:
+    return getattr(sys.modules.get("jax.core"), "Tracer", ())
+
+
 def is_array(value: Any) -> bool:
     """Whether `value` is some library's array, and not something to convert to one."""
-    return hasattr(value, "__dlpack__") or isinstance(value, (Array, _opencl_array()))
+    return hasattr(value, "__dlpack__") or isinstance(value, (Array, _opencl_array(), _jax_tracer()))
+
+
+def _refuse_tracer(_: Any) -> Array:
+    raise Traced("jax_calls")
 
 
 def _adapter(kind: type) -> Callable[[Any], Array]:
@@ -50,6 +58,12 @@ def _adapter(kind: type) -> Callable[[Any], Array]:
         from tvmops.frameworks import tensor
 
         return tensor.wrap
+    if issubclass(kind, _jax_tracer()):
+        return _refuse_tracer
+    if issubclass(kind, getattr(sys.modules.get("paddle"), "Tensor", ())):
+        from tvmops.frameworks import dlpack
+
+        return dlpack.wrap_paddle
     if issubclass(kind, _opencl_array()):
         from tvmops.frameworks import cl_array
 
@@ -79,12 +93,14 @@ def is_tensor(array: Array) -> bool:
 
 def is_autocasting(array: Array) -> bool:
     """Whether `array` is a tensor on a device for which PyTorch's autocast is on."""
-    return is_tensor(array) and bool(sys.modules[_TENSORS].is_autocasting(array))
+    ask = getattr(array.framework, "is_autocasting", None)
+    return ask is not None and bool(ask(array))
 
 
 def autocast(array: Array, rule: str) -> Array:
-    """`array`, converted if PyTorch's autocast is on and would convert it."""
-    converted: Array = sys.modules[_TENSORS].autocast(array, rule) if is_tensor(array) else array
+    """`array`, converted if PyTorch's autocast is on and would convert it: see `tensor.autocast_type`."""
+    convert = getattr(array.framework, "autocast", None)
+    converted: Array = convert(array, rule) if convert else array
     if converted is not array and (noted := conversions.get()) is not None:
         noted[id(array.owner)] = converted.dtype
     return converted
@@ -96,7 +112,7 @@ def refuse_tracked(function: str, names: tuple[str, ...], inputs: Inputs) -> Non
         if isinstance(value, Array) and value.tracked:
             raise BadValueError(
                 f"{function}: {name} requires a gradient, which this function does not provide for it; "
-                "expected a detached tensor, or a call under torch.no_grad()"
+                "expected it detached, as by detach(), torch.no_grad() or jax.lax.stop_gradient"
             )
 
 

@@ -18,7 +18,10 @@ Slots: TypeAlias = tuple[Any, ...]
 
 
 class Framework(Protocol):
-    """A module that adapts one kind of array. One with autograd also has ``record(call, inputs)``."""
+    """A module that adapts one kind of array.
+
+    One with autograd also has ``record(call, inputs)``, and one with autocast ``autocast`` and ``is_autocasting``.
+    """
 
     def view(self, array: Array) -> NDArray[Any]:
         """For a host array: its values, in its own memory where NumPy can describe that."""

@@ -10,7 +10,16 @@ from tvmops.errors import BadValueError
 from tvmops.frameworks import is_tensor, wrap
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
-from tvmops.frameworks.eager import eager
+from tvmops.frameworks.public import is_watched_by_dynamo
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def _unseen(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
+    from tvmops.frameworks import dynamo
+
+    gradients: tuple[Any, ...] = dynamo.unseen(TvmopsFunction.backward, ctx, grad_output)
+    return gradients
 
 
 def _unchanged(call: Call, name: str, held: Any, before: tuple[Any, ...]) -> Array:
@@ -63,8 +72,17 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         return result
 
     @staticmethod
-    @eager
     def backward(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
+        # The kernels of a call that was not traced must not be traced now either.
+        if is_watched_by_dynamo():
+            return _unseen(ctx, grad_output)
+        if _dispatch_modes():
+            with torch.utils._python_dispatch._disable_current_modes():
+                return TvmopsFunction.gradients(ctx, grad_output)
+        return TvmopsFunction.gradients(ctx, grad_output)
+
+    @staticmethod
+    def gradients(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
         call, saved = ctx.call, ctx.saved_tensors
         if grad_output.layout is not torch.strided:
             grad_output = grad_output.to_dense()

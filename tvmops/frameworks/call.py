@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tvmops.errors import BadValueError
 from tvmops.frameworks import device
-from tvmops.frameworks.array import Array
+from tvmops.frameworks.array import Array, Shape
 from tvmops.runtime.places import Place
 
 #: The array arguments of a call. An optional one may be a plain number, or absent.
 Inputs: TypeAlias = Sequence[Any]
 #: Gives the inputs of the forward pass again, which takes some microseconds.
 Saved: TypeAlias = Callable[[], Inputs]
+#: Whether the call is part of a traced program. Its backward pass then runs on a new `Call`, which is given the
+#: `Call.residuals` and must leave them unchanged.
+under_tracer = ContextVar("under_tracer", default=False)
+
+
+class Traced(Exception):
+    """An argument has no values yet. The call begins again in `tracer`, a module of this package."""
+
+    def __init__(self, tracer: str) -> None:
+        self.tracer = tracer
 
 
 class Call(abc.ABC):
@@ -28,6 +39,15 @@ class Call(abc.ABC):
     differentiable = 1
     #: Whether `backward` reads the inputs.
     reads_inputs = True
+    #: What the forward pass has left for `backward`, which must also work without them.
+    residuals: tuple[Array, ...] = ()
+
+    def keep(self, like: Array, shape: Shape, dtype: str) -> Array:
+        """Add a new array to the `residuals`. A tracer must see it, so there it is of the kind of the input `like`."""
+        traced = under_tracer.get()
+        array = like.framework.empty(shape, dtype, like) if traced else device.scratch(self.place, shape, dtype)
+        self.residuals += (array,)
+        return array
 
     def take(self, name: str, value: Any) -> Any:
         """The argument `name`, as kernels in the call's place can read it."""

@@ -56,6 +56,16 @@ def wrap(original: Any) -> Array:
     return ndarray.wrap(values, _SELF, _Foreign(original, values))
 
 
+def wrap_paddle(tensor: Any) -> Array:
+    """`wrap` for Paddle, whose custom autograd layers crash in a second backward pass and are not used."""
+    if not tensor.stop_gradient and sys.modules["paddle"].is_grad_enabled():
+        raise BadValueError(
+            "is a Paddle tensor that requires a gradient, which tvmops does not record for Paddle; "
+            "expected its detach(), with the gradient taken from the operator's _grad function"
+        )
+    return wrap(tensor.detach())
+
+
 def view(array: Array) -> NDArray[Any]:
     values: NDArray[Any] = array.owner.values
     return values

@@ -8,27 +8,30 @@ from typing import Any, cast
 
 import torch
 from numpy.typing import NDArray
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks import autograd
 from tvmops.frameworks.array import Array, Framework, Shape
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, Traced
 from tvmops.frameworks.device import DeviceArray
 from tvmops.runtime import cuda, pool
 from tvmops.runtime.places import Allocation, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
-_TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, name)}
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, name)}
+_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_AUTOCAST = ("float32", *dtypes.HALVES)
 _CPU = torch.device("cpu")
 _grad_enabled = torch.is_grad_enabled
 _tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 
 
-def _refuse_unusual(tensor: Any) -> None:
+def type_of(tensor: Any) -> str:
+    """The name of the type of a dense tensor on the CPU or an NVIDIA GPU, which may be a tracer's."""
     if any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__):
         raise BadTypeError("is a DTensor; expected a plain tensor, such as its to_local() or full_tensor()")
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -37,6 +40,13 @@ def _refuse_unusual(tensor: Any) -> None:
         raise BadValueError(f"is on {tensor.device}; expected the CPU or an NVIDIA GPU")
     if tensor.dtype not in _NAMES:
         raise BadTypeError(f"holds {tensor.dtype}; expected real numbers")
+    return _NAMES[tensor.dtype]
+
+
+def _refuse_unusual(tensor: Any) -> None:
+    type_of(tensor)
+    if isinstance(tensor, FakeTensor):
+        raise Traced("torch_calls")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BadTypeError(f"is a {type(tensor).__name__}, which handles its own operations; expected a plain tensor")
 
@@ -63,6 +73,8 @@ def _on_cuda(tensor: Any, shape: Shape, dtype: str) -> Array:
 
 def wrap(tensor: Any) -> Array:
     """`tensor` as an `Array`."""
+    if _dispatch_modes():
+        raise Traced("torch_calls")
     dtype = _NAMES.get(tensor.dtype, "")
     if not (dtype and type(tensor) in _PLAIN and tensor.is_cpu):
         _refuse_unusual(tensor)
@@ -73,8 +85,8 @@ def wrap(tensor: Any) -> Array:
         raise BadTypeError("has no memory of its own, as under torch.func; expected a plain tensor") from error
     if 0 not in shape and address == tensor.storage_offset() * dtypes.ITEMSIZE[dtype]:
         raise BadValueError("has no memory behind it; expected a tensor that holds its values")
-    if _tracing_state() or (_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
-        raise BadValueError("is being traced, and a trace would miss the kernel; expected a call outside the tracer")
+    if _tracing_state():
+        raise BadValueError("is being traced by torch.jit, which would miss the kernel; expected torch.export")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
     if not tensor.is_cpu:
@@ -92,15 +104,15 @@ def view(array: Array) -> NDArray[Any]:
 
 def empty(shape: Shape, dtype: str, like: Array) -> Array:
     if isinstance(like.place, _CurrentStream):
-        tensor = torch.empty(shape, dtype=_TYPES[dtype], device=like.place.torch_device)
+        tensor = torch.empty(shape, dtype=TYPES[dtype], device=like.place.torch_device)
         return DeviceArray(_SELF, tensor, shape, dtype, like.place, Pointer(None, tensor.data_ptr()))
     size = math.prod(shape) * dtypes.ITEMSIZE[dtype]
     if size < pool.SMALLEST or not pool.limit():
-        tensor = torch.empty(shape, dtype=_TYPES[dtype], device=_CPU)
+        tensor = torch.empty(shape, dtype=TYPES[dtype], device=_CPU)
     else:
         # Not as a view, which autograd would not let the user change in place.
         storage = torch.from_numpy(pool.empty(size)).untyped_storage()
-        tensor = torch.empty(0, dtype=_TYPES[dtype], device=_CPU).set_(storage, 0, shape)
+        tensor = torch.empty(0, dtype=TYPES[dtype], device=_CPU).set_(storage, 0, shape)
     return Array(_SELF, tensor, shape, dtype, tensor.data_ptr())
 
 
@@ -124,9 +136,17 @@ def is_autocasting(array: Array) -> bool:
     return bool(torch.is_autocast_enabled("cpu" if array.owner.is_cpu else "cuda"))
 
 
-def autocast(array: Array, rule: str) -> Array:
-    """`array` as autocast hands it to an operator that runs in "float32", or in the "lower" precision."""
+def autocast_type(array: Array, rule: str) -> str:
+    """The type in which autocast hands `array` to an operator that runs in "float32" or in the "lower" precision.
+
+    A "norm" runs in float32 on CUDA, and is left alone on the CPU.
+    """
     kind = "cpu" if array.owner.is_cpu else "cuda"
-    if array.dtype not in ("float32", *dtypes.HALVES) or not is_autocasting(array):
-        return array
-    return wrap(array.owner.to(torch.float32 if rule == "float32" else torch.get_autocast_dtype(kind)))
+    if array.dtype not in _AUTOCAST or (rule, kind) == ("norm", "cpu") or not torch.is_autocast_enabled(kind):
+        return array.dtype
+    return _NAMES[torch.get_autocast_dtype(kind)] if rule == "lower" else "float32"
+
+
+def autocast(array: Array, rule: str) -> Array:
+    dtype = autocast_type(array, rule)
+    return array if dtype == array.dtype else wrap(array.owner.to(TYPES[dtype]))

@@ -13,10 +13,11 @@ import numpy as np
 from tvmops import dtypes
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops import global_norm as norm_of_all
-from tvmops.ops.output import Output, check_writable
+from tvmops.ops import p_norm as norms
+from tvmops.ops.output import check_writable
 from tvmops.runtime.places import HOST
 from tvmops.runtime.spec import Entry, Kind, params, sizes
 
@@ -27,7 +28,7 @@ _SCALE = Entry(
     (*sizes("size"), *_NUMBERS, *params(Kind.OPERAND, "norm"), *params(Kind.ARRAY, "x")),
     domain=lambda *_: {"max_norm": ((0, math.inf),), "eps": ((0, sys.float_info.max),)},
 )
-ENTRIES = (_SCALE, *norm_of_all.ENTRIES)
+ENTRIES = _SCALE, norms.FORWARD, norms.SETTLE
 
 
 def _outline(array: Array) -> Any:
@@ -39,16 +40,16 @@ def _outline(array: Array) -> Any:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _check_apart(call: norm_of_all.Norms) -> None:
+def _check_apart(call: norm_of_all.Norms, inputs: list[Array]) -> None:
     """An element that two arrays share would be scaled twice. Strided arrays may interleave without sharing any."""
-    spans = sorted((*array.span(), number) for number, array in enumerate(call.given) if array.size)
+    spans = sorted((*array.span(), number) for number, array in enumerate(inputs) if array.size)
     reaching: list[tuple[int, int, int]] = []
     for space, start, end, number in spans:
         reaching = [other for other in reaching if other[0] == space and other[1] > start]
         for *_, other in reaching:
-            if np.shares_memory(_outline(call.given[other]), _outline(call.given[number])):
-                came = f"shares memory with {call.names[other]}"
-                raise checks.bad_value(call.function, call.names[number], came, "each element once")
+            if np.shares_memory(_outline(inputs[other]), _outline(inputs[number])):
+                came = f"shares memory with {call.inputs[other]}"
+                raise checks.bad_value(call.name, call.inputs[number], came, "each element once")
         reaching.append((space, end, number))
 
 
@@ -78,28 +79,25 @@ def clip_by_global_norm_(
     >>> float(clip_by_global_norm_(gradients, 2.5)), gradients
     (5.0, [array([1.5, 0. ], dtype=float32), array([2.], dtype=float16)])
     """
-    call = norm_of_all.Norms("clip_by_global_norm_", arrays, p, target)
-    limits = (
-        checks.number(call.function, "max_norm", max_norm, 0),
-        checks.number(call.function, "eps", eps, 0, sys.float_info.max),
-    )
-    for name, original, array in zip(call.names, call.originals, call.given, strict=True):
-        check_writable(call.function, name, original, array, call.given[0])
-    _check_apart(call)
-    result, largest = (
-        Output(call.function, call.like, (), call.dtype, out, call.arrays),
-        float(np.finfo(call.dtype).max),
-    )
-    exact = call.compute(result)
+    call, name = norm_of_all.Norms(), "clip_by_global_norm_"
+    originals = norm_of_all.as_list(name, arrays)
+    inputs = call.prepare(name, originals, p, target)
+    limits = checks.number(name, "max_norm", max_norm, 0), checks.number(name, "eps", eps, 0, sys.float_info.max)
+    for argument, original, array in zip(call.inputs, originals, inputs, strict=True):
+        check_writable(name, argument, original, array, inputs[0])
+    _check_apart(call, inputs)
+    here, largest = call.here(inputs), float(np.finfo(call.dtype).max)
+    result = call.result(here, out)
+    exact = call.measure(here, result.address)
     if limits[0] == math.inf:
         return result.deliver()
     is_written = True
-    if call.given and call.given[0].place is HOST:
+    if inputs and inputs[0].place is HOST:
         norm = device.scratch(HOST, (), "float64")
         _write_back(norm, exact)
         is_written = bool(norm.view() <= largest and limits[0] < norm.view() + limits[1])
     # The arrays that were read last may still be in cache.
-    for given, array in zip(call.given[::-1], call.arrays[::-1], strict=True):
+    for given, array in zip(inputs[::-1], here[::-1], strict=True):
         own = array if array.address is not None else device.copy(array)
         run = call.place.kernel(_SCALE, own.dtype, dtypes.PRECISION[own.dtype])
         run(own.size, *limits, largest, *exact.operand(()), own.address)

@@ -2,56 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tvmops import frameworks
-from tvmops.errors import BadValueError
 from tvmops.frameworks import device, ndarray
-from tvmops.frameworks.array import Array
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.array import Array, constant
+from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops import p_norm as norms
 from tvmops.ops.output import Output
-from tvmops.runtime.places import moved
+from tvmops.runtime.places import Address, moved
 
-ENTRIES = norms.FORWARD, norms.SETTLE
+ENTRIES = norms.FORWARD, norms.SETTLE, norms.GRADIENT
+_NOTHING = ndarray.wrap(np.empty(0, np.float32))
 
 
-class Norms:
-    """The checked arguments of a call. Each array has a launch of its own, and their norms meet on their device."""
+def as_list(function: str, arrays: Any) -> list[Any]:
+    """The argument ``arrays``, which may be a single one."""
+    if frameworks.is_array(arrays):
+        return [arrays]
+    if not isinstance(arrays, Iterable) or isinstance(arrays, str | dict):
+        raise checks.bad_type(function, "arrays", f"is {type(arrays).__name__} {arrays!r:.40}", "a list of arrays")
+    return list(arrays)
 
-    def __init__(self, function: str, arrays: Any, p: Any, target: Any) -> None:
-        if not (frameworks.is_array(arrays) or isinstance(arrays, Iterable)) or isinstance(arrays, str | dict):
-            raise checks.bad_type(function, "arrays", f"is {type(arrays).__name__} {arrays!r:.40}", "a list of arrays")
-        self.function, self.p = function, checks.number(function, "p", p)
-        self.originals = [arrays] if frameworks.is_array(arrays) else list(arrays)
-        self.names = tuple(f"arrays[{number}]" for number in range(len(self.originals)))
-        self.given = [checks.floats(function, *named) for named in zip(self.names, self.originals, strict=True)]
-        frameworks.refuse_tracked(function, self.names, self.given)
-        if self.p < 0 and not any(array.size for array in self.given):
-            raise checks.bad_value(function, "arrays", "has no elements", "some, as p < 0")
-        first = self.given[0] if self.given else ndarray.wrap(np.empty(0, np.float32))
-        widest = next((array for array in self.given if array.dtype == "float64"), first)
+
+class Norms(Call):
+    """Each array has a launch of its own, and their norms meet on their device. The residual is the float64 norm."""
+
+    def prepare(self, name: str, arrays: list[Any], p: Any, target: Any) -> list[Array]:
+        """Check the arguments, and return the inputs."""
+        self.name, self.p, self.differentiable = name, checks.number(name, "p", p), len(arrays)
+        self.inputs = tuple(f"arrays[{number}]" for number in range(len(arrays)))
+        given = [checks.floats(name, *named) for named in zip(self.inputs, arrays, strict=True)]
+        if self.p < 0 and not any(array.size for array in given):
+            raise checks.bad_value(name, "arrays", "has no elements", "some, as p < 0")
+        first = given[0] if given else _NOTHING
+        widest = next((array for array in given if array.dtype == "float64"), first)
         self.dtype = "float64" if widest.dtype == "float64" else "float32"
-        self.place = checks.place(function, target, "arrays[0]", first)
+        self.place = checks.place(name, target, "arrays[0]", first)
         if widest is not first:
-            checks.place(function, self.place.device.target, self.names[self.given.index(widest)], widest)
-        self.arrays = [self._take(*named) for named in zip(self.names, self.given, strict=True)]
-        self.like = device.take(self.place, first)
+            checks.place(name, self.place.device.target, self.inputs[given.index(widest)], widest)
+        return given
 
-    def _take(self, name: str, array: Array) -> Array:
-        try:
-            return device.take(self.place, array)
-        except BadValueError as error:
-            raise BadValueError(f"{self.function}: {name} {error}") from None
+    def result(self, arrays: Inputs, out: Any) -> Output:
+        """Where the norm of arrays that are `here` goes."""
+        like = arrays[0] if arrays else device.take(self.place, _NOTHING)
+        return Output(self.name, like, (), self.dtype, out, arrays)
 
-    def compute(self, result: Output) -> Array:
-        """Write the rounded norm, and return the float64 one."""
-        present = [array for array in self.arrays if array.size]
-        each, exact = (device.scratch(self.place, shape, "float64") for shape in ((len(present),), ()))
+    def measure(self, arrays: Inputs, rounded: Address, exact: Array | None = None) -> Array:
+        """Write the norm of arrays that are `here`, and return the float64 one."""
+        present = [array for array in arrays if array.size]
+        each = device.scratch(self.place, (len(present),), "float64")
+        exact = exact or device.scratch(self.place, (), "float64")
         for number, array in enumerate(present):
             p, variant, precision = norms.power_of(self.p, array.dtype)
             run = self.place.kernel(norms.FORWARD, array.dtype, precision, variant)
@@ -61,20 +67,39 @@ class Norms:
         p, variant, _ = norms.power_of(self.p or 1.0, "float64")
         run = self.place.kernel(norms.FORWARD, "float64", "float64", variant)
         run(1, each.size, 1, p, each.address, 0, 0, exact.address)
-        self.place.kernel(norms.SETTLE, self.dtype, self.dtype)(1, *exact.operand(()), result.address, 0)
+        self.place.kernel(norms.SETTLE, self.dtype, self.dtype)(1, *exact.operand(()), rounded, 0)
         return exact
+
+    def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
+        arrays = self.here(inputs)
+        result = self.result(arrays, out)
+        self.measure(arrays, result.address, self.keep(arrays[0], (), "float64") if for_backward else None)
+        return result.deliver()
+
+    def _gradient(self, upstream: Array, x: Array, exact: Array) -> Any:
+        (p, variant, precision), dx = norms.power_of(self.p, x.dtype), Output(self.name, x, x.shape, x.dtype)
+        carried = device.scratch(self.place, (), precision)
+        self.place.kernel(norms.SETTLE, precision, precision)(1, *exact.operand(()), 0, carried.address)
+        operands = (*carried.operand(x.shape), *checks.slots(upstream, x.shape), *constant(1.0))
+        self.place.kernel(norms.GRADIENT, x.dtype, precision, variant)(x.size, p, *operands, x.contiguous(), dx.address)
+        return dx.deliver()
+
+    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+        arrays, upstream = self.here(saved()), self.take("grad_output", grad_output)
+        exact = self.residuals[0] if self.residuals else self.measure(arrays, 0)
+        return tuple(
+            self._gradient(upstream, x, exact) if need else None for x, need in zip(arrays, needs, strict=True)
+        )
 
 
 @public
 def global_norm(arrays: Iterable[Any], p: float = 2.0, *, target: str | None = None, out: Any = None) -> Any:
-    """The p-norm of all elements of `arrays`, which may differ in shape and type. It has no gradient.
+    """The p-norm of all elements of `arrays`, which may differ in shape and type.
 
     The result is float64 if one of them is, and else float32. It has the kind and the device of the first.
 
     >>> global_norm([np.float16([[3]]), np.float32([4, 0])])
     array(5., dtype=float32)
     """
-    call = Norms("global_norm", arrays, p, target)
-    result = Output(call.function, call.like, (), call.dtype, out, call.arrays)
-    call.compute(result)
-    return result.deliver()
+    call = Norms()
+    return frameworks.run(call, call.prepare("global_norm", as_list("global_norm", arrays), p, target), out)

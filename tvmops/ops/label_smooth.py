@@ -9,7 +9,7 @@ from typing import Any
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.spec import Entry, Kind, params, sizes

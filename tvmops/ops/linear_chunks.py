@@ -36,7 +36,7 @@ KERNELS = LABELS, _LOGITS, _BOTH, _KEPT, _GRADIENT, _COLUMNS, TOTAL, FINISH = (
         "labels",
         (
             *sizes("rows classes"),
-            *params(Kind.INTEGER, "ignore_index ignores counted"),
+            *params(Kind.INTEGER, "ignore_index label_rules counted"),
             *params(Kind.OPERAND, "labels normalizer grad_output"),
             *params(Kind.ARRAY, "weight label row_weight upstream divisor"),
         ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tvmops import frameworks
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import linear_chunks
 from tvmops.ops.linear_loss import LinearLoss
 

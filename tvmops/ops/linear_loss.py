@@ -10,7 +10,7 @@ from typing import Any
 from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
-from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.call import Call, Inputs, Saved, under_tracer
 from tvmops.ops import checks, linear_chunks, loss, matrix
 from tvmops.ops.linear_chunks import Head, Rows
 from tvmops.ops.output import Output, separate_outs
@@ -24,11 +24,11 @@ _NEW = (None, None, None)
 class _Gradient:
     """One gradient. It is summed in the type of the arithmetic: in its result, if that has this type."""
 
-    def __init__(self, call: LinearLoss, like: Array, of: Array, out: Any, inputs: Inputs) -> None:
+    def __init__(self, call: LinearLoss, like: Array, of: Array, out: Any, inputs: Inputs, sums: Array | None) -> None:
         self._place, self._dtype = call.place, call.dtype
         self._result = Output(call.name, like, of.shape, call.dtype, out, inputs)
         same = call.dtype == call.precision
-        self.sums = self._result.array if same else device.scratch(call.place, of.shape, call.precision)
+        self.sums = sums or (self._result.array if same else device.scratch(call.place, of.shape, call.precision))
 
     def deliver(self, factor: Slots) -> Any:
         """The sums times `factor`, rounded once."""
@@ -36,6 +36,10 @@ class _Gradient:
             finish = self._place.kernel(linear_chunks.FINISH, self._dtype, self.sums.dtype)
             finish(self.sums.size, *factor, self.sums.contiguous(), self._result.address)
         return self._result.deliver()
+
+
+def _sums(gradients: Sequence[_Gradient | None]) -> list[Array | None]:
+    return [gradient.sums if gradient else None for gradient in gradients]
 
 
 class LinearLoss(Call):
@@ -69,7 +73,7 @@ class LinearLoss(Call):
             0.0 if softcap is None else checks.number(name, "softcap", softcap, math.sqrt(sys.float_info.min), 1e30),
         )
         self.reduced = checks.choice(name, "reduction", reduction, loss.REDUCTIONS) != "none"
-        self.ignore_index = None if ignore_index is None else checks.integer(name, "ignore_index", ignore_index)
+        self.rules = loss.LabelRules.of(name, ignore_index)
         self.counted = normalizer is None and reduction == "mean"
         self.dtype, self.precision = x.dtype, dtypes.PRECISION[x.dtype]
         self.loss_shape = () if self.reduced else labels.shape
@@ -77,7 +81,7 @@ class LinearLoss(Call):
         normalizer = 1.0 if normalizer is None else checks.single(name, "normalizer", normalizer)
         return [x, w, bias, labels, class_weights(name, weight, w.shape[0]), normalizer]
 
-    def _run(self, inputs: Inputs, upstream: Slots, losses: Address, gradients: Sequence[_Gradient | None]) -> None:
+    def _run(self, inputs: Inputs, upstream: Slots, losses: Address, sums: Sequence[Array | None]) -> None:
         (x, w, bias, labels, weight, normalizer), real = inputs, self.precision
         bias, weight = (array.contiguous(real) if array else 0 for array in (bias, weight))
         head, known = (
@@ -85,24 +89,23 @@ class LinearLoss(Call):
             Rows.new(self.place, labels.size, real),
         )
         if type(labels) is device.Mirror:
-            loss.check_range(self.name, labels.host, w.shape[0] - 1, self.ignore_index)
+            self.rules.check_range(self.name, labels.host, w.shape[0] - 1)
         status = self.place.kernel(linear_chunks.LABELS, real, real)(
-            *(labels.size, w.shape[0], self.ignore_index or 0, self.ignore_index is not None, self.counted),
+            *(labels.size, w.shape[0], *self.rules, self.counted),
             *(*labels.operand(labels.shape), *checks.slots(normalizer, (), ()), *upstream),
             *(head.weight, *(array.contiguous() for array in known)),
         )
         if status:
-            loss.check_range(self.name, labels, w.shape[0] - 1, self.ignore_index)
-        sums = [gradient.sums if gradient else None for gradient in gradients]
+            self.rules.check_range(self.name, labels, w.shape[0] - 1)
         linear_chunks.run(self.place, head, x.contiguous(), known, losses, sums)
 
-    def _loss(self, inputs: Inputs, upstream: Slots, gradients: Sequence[_Gradient | None], out: Any = None) -> Any:
+    def _loss(self, inputs: Inputs, upstream: Slots, sums: Sequence[Array | None], out: Any = None) -> Any:
         result = Output(self.name, inputs[0], self.loss_shape, self.loss_dtype, out, inputs)
         if not self.reduced and self.loss_dtype == self.precision:
-            self._run(inputs, upstream, result.address, gradients)
+            self._run(inputs, upstream, result.address, sums)
             return result.deliver()
         each = device.scratch(self.place, (inputs[3].size,), self.precision)
-        self._run(inputs, upstream, each.contiguous(), gradients)
+        self._run(inputs, upstream, each.contiguous(), sums)
         if self.reduced:
             self.place.kernel(linear_chunks.TOTAL, each.dtype, each.dtype)(each.size, each.address, result.address)
         else:
@@ -111,8 +114,9 @@ class LinearLoss(Call):
         return result.deliver()
 
     def _gradients(self, inputs: Inputs, needs: Sequence[bool], outs: Sequence[Any] = _NEW) -> list[_Gradient | None]:
+        summed = iter(self.residuals)
         return [
-            _Gradient(self, inputs[0], of, out, inputs) if of is not None and needed else None
+            _Gradient(self, inputs[0], of, out, inputs, next(summed, None)) if of is not None and needed else None
             for of, needed, out in zip(inputs, needs, outs, strict=False)
         ]
 
@@ -123,13 +127,19 @@ class LinearLoss(Call):
         is_early = for_backward and self.reduced
         needs = [is_early and array is not None and array.tracked for array in inputs[:3]]
         inputs = self.here(inputs)
+        if under_tracer.get():
+            pairs = zip(inputs, needs, strict=False)
+            sums = [self.keep(inputs[0], of.shape, self.precision) if needed else None for of, needed in pairs]
+            return self._loss(inputs, loss.ONE, sums, out)
         gradients = self._gradients(inputs, needs)
         self._early = [gradients] if is_early else None
-        return self._loss(inputs, loss.ONE, gradients, out)
+        return self._loss(inputs, loss.ONE, _sums(gradients), out)
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         upstream = self.take("grad_output", grad_output)
         slots = self._slots(upstream)
+        if self.residuals:
+            return tuple(gradient and gradient.deliver(slots) for gradient in self._gradients(saved(), needs))
         if self._early is None:
             return self._computed(self.here(saved()), slots, needs, _NEW)
         factor = loss.ONE if upstream.place is HOST and upstream.view() == 1 else slots
@@ -143,7 +153,7 @@ class LinearLoss(Call):
         self, inputs: Inputs, upstream: Slots, needs: Sequence[bool], outs: Sequence[Any], factor: Slots = loss.ONE
     ) -> tuple[Any, ...]:
         gradients = self._gradients(inputs, needs, outs)
-        self._run(inputs, upstream, 0, gradients)
+        self._run(inputs, upstream, 0, _sums(gradients))
         return tuple(gradient and gradient.deliver(factor) for gradient in gradients)
 
     def _companion(self, name: str, upstream: Any, inputs: Inputs, needs: Any, out: Any) -> tuple[Any, ...]:
@@ -165,5 +175,5 @@ class LinearLoss(Call):
         scale = checks.single(self.name, "grad_scale", grad_scale)
         scale, inputs, wanted, outs = self._companion("grad_scale", scale, inputs, needs, out)
         gradients = self._gradients(inputs, wanted, outs)
-        result = self._loss(inputs, checks.slots(scale, (), ()), gradients)
+        result = self._loss(inputs, checks.slots(scale, (), ()), _sums(gradients))
         return result, tuple(gradient and gradient.deliver(loss.ONE) for gradient in gradients)

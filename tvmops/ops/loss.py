@@ -6,16 +6,16 @@ import abc
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tvmops import dtypes, frameworks
-from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape, Slots, constant
-from tvmops.frameworks.call import Call, Inputs, Saved
+from tvmops.frameworks.call import Call, Inputs, Saved, under_tracer
 from tvmops.ops import checks
 from tvmops.ops.output import Output
+from tvmops.runtime import labels as rules
 from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Entry, Kind, params, sizes
 
@@ -24,6 +24,7 @@ MOST_CLASSES = 2**31 - 65
 REDUCTIONS = ("none", "sum", "mean")
 LOSS_RESULTS, DLOGITS = params(Kind.ARRAY, "losses reduced divisor"), params(Kind.ARRAY, "dlogits")
 ONE = constant(1.0)
+_NEGATIVE_RULES = {"ignore": rules.IGNORE_NEGATIVE, "background": rules.NEGATIVE_IS_BACKGROUND}
 #: The types whose gradient may be rounded before the upstream gradient scales it.
 _EARLY_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
 #: A factor outside this range could bring a gradient that has underflowed or overflowed back into view.
@@ -44,17 +45,42 @@ def check_classes(function: str, name: str, labels: Array, classes: int) -> None
         raise checks.bad_value(function, name, f"has {classes} classes", f"at most {MOST_CLASSES:,}")
 
 
-def check_range(function: str, labels: Array, last: int, ignore_index: int | None, remark: str = "") -> None:
-    """Raise for the first class label that is not from 0 to `last`, in an array on the host."""
-    values = labels.view()
-    compared = values.astype(np.int64)
-    wrong = ((compared < 0) | (compared > last)) & (compared != ignore_index)
-    if not wrong.any():
-        return
-    position = tuple(np.argwhere(wrong)[0].tolist())
-    ignored = "" if ignore_index is None else f", or ignore_index ({ignore_index})"
-    name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
-    raise checks.bad_value(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}{ignored}")
+class LabelRules(NamedTuple):
+    """The slots ``ignore_index`` and ``label_rules``."""
+
+    ignore_index: int
+    bits: int
+
+    @staticmethod
+    def of(function: str, ignore_index: Any, negative_labels: Any = None, has_background: bool = False) -> LabelRules:
+        """From the arguments of those names."""
+        bits = rules.NAN_OUT_OF_RANGE if under_tracer.get() else 0
+        if negative_labels is not None:
+            choices = _NEGATIVE_RULES if has_background else ("ignore",)
+            bits |= _NEGATIVE_RULES[checks.choice(function, "negative_labels", negative_labels, choices)]
+        if ignore_index is None:
+            return LabelRules(0, bits)
+        return LabelRules(checks.integer(function, "ignore_index", ignore_index), bits | rules.IGNORE_INDEX)
+
+    @property
+    def ignores_any(self) -> bool:
+        return bool(self.bits & (rules.IGNORE_INDEX | rules.IGNORE_NEGATIVE))
+
+    def check_range(self, function: str, labels: Array, last: int, remark: str = "") -> None:
+        """Raise for the first class label that is not from 0 to `last`, in an array on the host."""
+        if self.bits & rules.NAN_OUT_OF_RANGE:
+            return
+        values = labels.view()
+        compared = values.astype(np.int64)
+        wrong = compared > last
+        if not self.bits & (rules.IGNORE_NEGATIVE | rules.NEGATIVE_IS_BACKGROUND):
+            wrong = wrong | (compared < 0)
+        if self.bits & rules.IGNORE_INDEX:
+            wrong, remark = wrong & (compared != self.ignore_index), f"{remark}, or ignore_index ({self.ignore_index})"
+        if wrong.any():
+            position = tuple(np.argwhere(wrong)[0].tolist())
+            name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
+            raise checks.bad_value(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}")
 
 
 class Loss(Call):
@@ -63,13 +89,14 @@ class Loss(Call):
     rescale: Entry
     #: That of the unreduced loss.
     loss_shape: Shape
+    rules: LabelRules
     #: The divisor that the forward pass found, which spares backward from counting again.
     known_divisor: Array | float | None = None
     #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
     _early: list[Output] | None = None
 
     def begin(
-        self, name: str, logits: Any, labels: Any, ignore_index: Any, reduction: Any, normalizer: Any, target: Any
+        self, name: str, logits: Any, labels: Any, reduction: Any, normalizer: Any, target: Any
     ) -> tuple[Array, Array, Array | float]:
         """Check these arguments, and return the logits, the labels and the normalizer."""
         self.reduced = checks.choice(name, "reduction", reduction, REDUCTIONS) != "none"
@@ -79,7 +106,6 @@ class Loss(Call):
         if logits.dtype in dtypes.HALVES and not self.reduced and name == self.rescale.operator:
             logits = frameworks.autocast(logits, "float32")
         self.shape, self.dtype = logits.shape, logits.dtype
-        self.ignore_index = None if ignore_index is None else checks.integer(name, "ignore_index", ignore_index)
         self.counted = normalizer is None and reduction == "mean"
         return logits, labels, 1.0 if normalizer is None else checks.single(name, "normalizer", normalizer)
 
@@ -100,10 +126,9 @@ class Loss(Call):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
         loss, *results = self._loss(inputs, out)
-        if self.place is not HOST:
-            kept = device.scratch(self.place, (), "float64") if for_backward and self.counted else None
-            self.launch(inputs, (), (*results, kept.contiguous() if kept else 0), ())
-            self.known_divisor = kept
+        if self.place is not HOST or under_tracer.get():
+            kept = self.keep(inputs[0], (), "float64").contiguous() if for_backward and self.counted else 0
+            self.launch(inputs, (), (*results, kept), ())
             return loss.deliver()
         divisor = ctypes.c_double()
         results.append(ctypes.addressof(divisor))
@@ -125,7 +150,9 @@ class Loss(Call):
         return dlogits
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
-        if self._early is not None:
+        if self.residuals:
+            (self.known_divisor,) = self.residuals
+        elif self._early is not None:
             factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value
             try:
                 dlogits = self._early.pop()

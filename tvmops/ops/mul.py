@@ -9,7 +9,7 @@ from typing import Any
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks, matrix
 from tvmops.ops.matrix import Matrix
 from tvmops.ops.output import Output, separate_outs

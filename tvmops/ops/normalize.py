@@ -11,11 +11,11 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops import p_norm as norms
 from tvmops.ops.output import Output
-from tvmops.runtime.places import HOST, Address
+from tvmops.runtime.places import Address
 from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 
@@ -39,9 +39,8 @@ class _Normalize(Call):
     def prepare(self, name: str, x: Any, p: Any, axis: Any, eps: Any, target: Any) -> Array:
         array = checks.floats(name, "x", x)
         self.name, self.place = name, checks.place(name, target, "x", array)
-        if name == "normalize" and array.place is not HOST:
-            # PyTorch's autocast widens a norm on CUDA, but not on the CPU.
-            array = frameworks.autocast(array, "float32")
+        if name == "normalize":
+            array = frameworks.autocast(array, "norm")
         self.power = norms.power_of(checks.number(name, "p", p), array.dtype)
         self.eps = checks.number(name, "eps", eps, 0, sys.float_info.max)
         self.view, *further = norms.views(array.shape, checks.axes(name, axis, "x", array.shape))

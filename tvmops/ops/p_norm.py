@@ -14,7 +14,7 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
@@ -39,7 +39,7 @@ def _domain(precision: str, variant: str) -> Domain:
 
 
 _P, _SIZE = params(Kind.NUMBER, "p"), sizes("size")
-ENTRIES = FORWARD, _GRADIENT, SETTLE = (
+ENTRIES = FORWARD, GRADIENT, SETTLE = (
     Entry(
         "p_norm",
         "forward",
@@ -101,16 +101,15 @@ def views(shape: Shape, axes: set[int]) -> list[Shape]:
 
 
 class _Norm(Call):
+    """Its residual is the carried norm: see ``tvmops.computes.p_norm``."""
+
     inputs = ("x",)
-    #: The norm as the gradient reads it; see ``tvmops.computes.p_norm``.
-    carried: Array | None = None
 
     def prepare(self, name: str, x: Any, p: Any, axis: Any, keepdims: Any, ties: Any, target: Any) -> Array:
         array, self.p = checks.floats(name, "x", x), checks.number(name, "p", p)
         self.name, self.place = name, checks.place(name, target, "x", array)
-        if name == "p_norm" and array.place is not HOST:
-            # PyTorch's autocast widens a norm on CUDA, but not on the CPU.
-            array = frameworks.autocast(array, "float32")
+        if name == "p_norm":
+            array = frameworks.autocast(array, "norm")
         self.split = checks.choice(name, "ties", ties, ("all", "split")) == "split" and math.isinf(self.p)
         self.dtype, (self.p, self.variant, self.precision) = array.dtype, power_of(self.p, array.dtype)
         axes = checks.axes(name, axis, "x", array.shape)
@@ -135,12 +134,11 @@ class _Norm(Call):
             p, variant = (1.0, "1") if variant == "0" else (p, variant)
         return held
 
-    def _reduce(self, x: Address, norm: Address, carry: bool) -> None:
-        carry = carry and self.variant not in ("0", "1")
-        self.carried = device.scratch(self.place, self.kept, self.precision) if carry else None
-        carried = self.carried.contiguous() if self.carried else 0
-        if not norm and not carried:
-            return
+    @property
+    def _carries(self) -> bool:
+        return self.variant not in ("0", "1")
+
+    def _reduce(self, x: Address, norm: Address, carried: Address) -> None:
         if len(self.views) == 1:
             run = self.place.kernel(FORWARD, self.dtype, self.precision, self.variant)
             run(*self.views[0], self.p, x, norm, carried, 0)
@@ -152,16 +150,19 @@ class _Norm(Call):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
         norm = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
-        self._reduce(inputs[0].contiguous(), norm.address, for_backward)
+        carried = self.keep(inputs[0], self.kept, self.precision).contiguous() if for_backward and self._carries else 0
+        self._reduce(inputs[0].contiguous(), norm.address, carried)
         return norm.deliver()
 
     def gradient(self, upstream: Array | float, x: Array, out: Any) -> Any:
         upstream, x = self.take("grad_output", upstream), self.take("x", x)
-        dx = Output(self.name, x, x.shape, self.dtype, out, (x, upstream, self.carried))
-        values, run = x.contiguous(), self.place.kernel(_GRADIENT, self.dtype, self.precision, self.variant)
-        if self.carried is None:
-            self._reduce(values, 0, carry=True)
-        carried, one = checks.slots(self.carried or 1.0, x.shape, self.kept), checks.slots(1.0, ())
+        dx = Output(self.name, x, x.shape, self.dtype, out, (x, upstream, *self.residuals))
+        values, run = x.contiguous(), self.place.kernel(GRADIENT, self.dtype, self.precision, self.variant)
+        norm = self.residuals[0] if self.residuals else None
+        if norm is None and self._carries:
+            norm = device.scratch(self.place, self.kept, self.precision)
+            self._reduce(values, 0, norm.contiguous())
+        carried, one = checks.slots(norm or 1.0, x.shape, self.kept), checks.slots(1.0, ())
         ties: Array | float = 1.0
         if self.split:
             # The gradient of the plain sum marks the ties, so its count of non-zeros is theirs.
@@ -192,7 +193,7 @@ class _Norm(Call):
         if given.dtype == self.dtype == self.precision and given.size and given.place is HOST:
             values, limits = given.view(), np.finfo(self.dtype)
             if limits.tiny <= values.min() and values.max() <= limits.max:
-                self.carried = self.take("norm", given)
+                self.residuals = (self.take("norm", given),)
 
 
 @public

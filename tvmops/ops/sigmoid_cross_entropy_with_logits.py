@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
 from tvmops.runtime.spec import Kind, params
@@ -31,6 +31,7 @@ class _CrossEntropy(SigmoidLoss):
         pos_weight: Any,
         sample_weight: Any,
         ignore_index: Any,
+        negative_labels: Any,
         label_kind: Any,
         normalize: Any,
         reduction: Any,
@@ -38,7 +39,16 @@ class _CrossEntropy(SigmoidLoss):
         target: Any,
     ) -> list[Any]:
         inputs = self.check(
-            name, logits, labels, sample_weight, ignore_index, label_kind, reduction, normalizer, target
+            name,
+            logits,
+            labels,
+            sample_weight,
+            ignore_index,
+            negative_labels,
+            label_kind,
+            reduction,
+            normalizer,
+            target,
         )
         if checks.flag(name, "normalize", normalize):
             if normalizer is not None:
@@ -62,6 +72,7 @@ def sigmoid_cross_entropy_with_logits(
     pos_weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     normalize: bool = False,
     reduction: str = "none",
@@ -88,6 +99,7 @@ def sigmoid_cross_entropy_with_logits(
         pos_weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         normalize,
         reduction,
@@ -106,6 +118,7 @@ def sigmoid_cross_entropy_with_logits_grad(
     pos_weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     normalize: bool = False,
     reduction: str = "none",
@@ -128,6 +141,7 @@ def sigmoid_cross_entropy_with_logits_grad(
         pos_weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         normalize,
         reduction,
@@ -146,6 +160,7 @@ def sigmoid_cross_entropy_with_logits_and_grad(
     pos_weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     normalize: bool = False,
     reduction: str = "none",
@@ -169,6 +184,7 @@ def sigmoid_cross_entropy_with_logits_and_grad(
         pos_weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         normalize,
         reduction,

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
 from tvmops.runtime.spec import Domain, Kind, params
@@ -78,6 +78,7 @@ def sigmoid_focal_loss(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
@@ -111,6 +112,7 @@ def sigmoid_focal_loss(
         weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         reduction,
         normalizer,
@@ -130,6 +132,7 @@ def sigmoid_focal_loss_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
@@ -154,6 +157,7 @@ def sigmoid_focal_loss_grad(
         weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         reduction,
         normalizer,
@@ -173,6 +177,7 @@ def sigmoid_focal_loss_and_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     label_kind: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
@@ -197,6 +202,7 @@ def sigmoid_focal_loss_and_grad(
         weight,
         sample_weight,
         ignore_index,
+        negative_labels,
         label_kind,
         reduction,
         normalizer,

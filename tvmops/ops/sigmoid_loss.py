@@ -18,7 +18,7 @@ from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 _SHARED = (
     *sizes("rows classes"),
-    *params(Kind.INTEGER, "dense ignore_index ignores counted"),
+    *params(Kind.INTEGER, "dense ignore_index label_rules counted"),
     *params(Kind.ARRAY, "logits"),
     *params(Kind.OPERAND, "labels sample_weight normalizer"),
 )
@@ -95,16 +95,18 @@ class SigmoidLoss(loss.Loss):
         labels: Any,
         sample_weight: Any,
         ignore_index: Any,
+        negative_labels: Any,
         label_kind: Any,
         reduction: Any,
         normalizer: Any,
         target: Any,
     ) -> list[Any]:
         """Check the shared arguments, and return the shared inputs."""
-        logits, labels, normalizer = self.begin(name, logits, labels, ignore_index, reduction, normalizer, target)
+        logits, labels, normalizer = self.begin(name, logits, labels, reduction, normalizer, target)
         self.loss_shape, self.dense = self.shape, _is_dense(name, logits, labels, label_kind)
+        self.rules = loss.LabelRules.of(name, ignore_index, negative_labels, has_background=not self.dense)
         self.variant = "dense" if self.dense else "class"
-        wide = self.dense and (labels.dtype == "float64" or abs(self.ignore_index or 0) >= _EXACT_INTEGERS)
+        wide = self.dense and (labels.dtype == "float64" or abs(self.rules.ignore_index) >= _EXACT_INTEGERS)
         self.precision = "float64" if wide else dtypes.PRECISION[self.dtype]
 
         self.weight_shape = None
@@ -126,7 +128,7 @@ class SigmoidLoss(loss.Loss):
         rows, counted = math.prod(labels.shape), self.counted
         if self.known_divisor is not None:
             normalizer, counted = self.known_divisor, False
-        elif counted and self.ignore_index is None:
+        elif counted and not self.rules.ignores_any:
             normalizer, counted = rows, False
         if type(labels) is device.Mirror and not self.dense:
             self._check_range(labels.host)
@@ -134,8 +136,7 @@ class SigmoidLoss(loss.Loss):
             rows,
             1 if self.dense else self.shape[-1],
             self.dense,
-            self.ignore_index or 0,
-            self.ignore_index is not None,
+            *self.rules,
             counted,
             logits.contiguous(),
             *labels.operand(labels.shape),
@@ -151,4 +152,4 @@ class SigmoidLoss(loss.Loss):
 
     def _check_range(self, labels: Array) -> None:
         classes = self.shape[-1]
-        loss.check_range(self.name, labels, classes, self.ignore_index, f", where {classes} is background")
+        self.rules.check_range(self.name, labels, classes, f", where {classes} is background")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Array, Slots
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.softmax_loss import SoftmaxLoss, entries
 from tvmops.runtime.spec import Domain, Kind, params
@@ -49,6 +49,7 @@ def softmax_cross_entropy(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -67,7 +68,7 @@ def softmax_cross_entropy(
     """
     call, options = (
         _CrossEntropy(),
-        (axis, label_smoothing, weight, sample_weight, ignore_index, reduction, normalizer, target),
+        (axis, label_smoothing, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
     )
     inputs = call.prepare("softmax_cross_entropy", logits, labels, *options)
     return frameworks.run(call, inputs, out)
@@ -84,6 +85,7 @@ def softmax_cross_entropy_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -96,7 +98,7 @@ def softmax_cross_entropy_grad(
     """
     call, options = (
         _CrossEntropy(),
-        (axis, label_smoothing, weight, sample_weight, ignore_index, reduction, normalizer, target),
+        (axis, label_smoothing, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
     )
     inputs = call.prepare("softmax_cross_entropy_grad", logits, labels, *options)
     return call.gradient(grad_output, inputs, out)
@@ -113,6 +115,7 @@ def softmax_cross_entropy_and_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -128,7 +131,7 @@ def softmax_cross_entropy_and_grad(
     """
     call, options = (
         _CrossEntropy(),
-        (axis, label_smoothing, weight, sample_weight, ignore_index, reduction, normalizer, target),
+        (axis, label_smoothing, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
     )
     inputs = call.prepare("softmax_cross_entropy_and_grad", logits, labels, *options)
     return call.both(grad_scale, inputs, out)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.array import Array, Slots
-from tvmops.frameworks.eager import public
+from tvmops.frameworks.public import public
 from tvmops.ops import checks
 from tvmops.ops.softmax_loss import SoftmaxLoss, entries
 from tvmops.runtime.spec import Domain, Kind, params
@@ -48,6 +48,7 @@ def softmax_focal_loss(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -60,7 +61,10 @@ def softmax_focal_loss(
     >>> softmax_focal_loss(np.zeros((1, 2)), [0]).round(4)
     array([0.0433])
     """
-    call, options = _Focal(), (gamma, alpha, weight, sample_weight, ignore_index, reduction, normalizer, target)
+    call, options = (
+        _Focal(),
+        (gamma, alpha, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
+    )
     inputs = call.prepare("softmax_focal_loss", logits, labels, *options)
     return frameworks.run(call, inputs, out)
 
@@ -76,6 +80,7 @@ def softmax_focal_loss_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -86,7 +91,10 @@ def softmax_focal_loss_grad(
     >>> softmax_focal_loss_grad(1.0, np.zeros((1, 2)), [0]).round(4)
     array([[-0.0746,  0.0746]])
     """
-    call, options = _Focal(), (gamma, alpha, weight, sample_weight, ignore_index, reduction, normalizer, target)
+    call, options = (
+        _Focal(),
+        (gamma, alpha, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
+    )
     inputs = call.prepare("softmax_focal_loss_grad", logits, labels, *options)
     return call.gradient(grad_output, inputs, out)
 
@@ -102,6 +110,7 @@ def softmax_focal_loss_and_grad(
     weight: Any = None,
     sample_weight: Any = None,
     ignore_index: int | None = -100,
+    negative_labels: str | None = None,
     reduction: str = "none",
     normalizer: Any = None,
     target: str | None = None,
@@ -113,6 +122,9 @@ def softmax_focal_loss_and_grad(
     >>> round(float(loss), 4), dlogits
     (0.6931, array([[-0.5,  0.5]]))
     """
-    call, options = _Focal(), (gamma, alpha, weight, sample_weight, ignore_index, reduction, normalizer, target)
+    call, options = (
+        _Focal(),
+        (gamma, alpha, weight, sample_weight, ignore_index, negative_labels, reduction, normalizer, target),
+    )
     inputs = call.prepare("softmax_focal_loss_and_grad", logits, labels, *options)
     return call.both(grad_scale, inputs, out)

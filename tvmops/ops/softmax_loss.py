@@ -16,7 +16,7 @@ from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 _SHARED = (
     *sizes("outer length inner"),
-    *params(Kind.INTEGER, "ignore_index ignores counted"),
+    *params(Kind.INTEGER, "ignore_index label_rules counted"),
     *params(Kind.ARRAY, "logits weight"),
     *params(Kind.OPERAND, "labels sample_weight normalizer"),
 )
@@ -57,7 +57,9 @@ class SoftmaxLoss(loss.Loss):
         self, name: str, logits: Any, labels: Any, axis: Any, weight: Any, sample_weight: Any, *shared: Any
     ) -> list[Any]:
         """Check the shared arguments, and return the inputs."""
-        logits, labels, normalizer = self.begin(name, logits, labels, *shared)
+        ignore_index, negative_labels, *rest = shared
+        logits, labels, normalizer = self.begin(name, logits, labels, *rest)
+        self.rules = loss.LabelRules.of(name, ignore_index, negative_labels)
         shape, self.precision = self.shape, dtypes.PRECISION[self.dtype]
         if not shape:
             raise checks.bad_value(name, "logits", "has no axes", "an axis of classes")
@@ -84,9 +86,9 @@ class SoftmaxLoss(loss.Loss):
     def launch(self, inputs: Inputs, upstream: Slots, results: Sequence[Address], dlogits: Sequence[Address]) -> None:
         logits, labels, sample_weight, normalizer, weight = inputs
         if type(labels) is device.Mirror and not self.dense:
-            loss.check_range(self.name, labels.host, self.view[1] - 1, self.ignore_index)
+            self.rules.check_range(self.name, labels.host, self.view[1] - 1)
         status = self.place.kernel(self.entry, self.dtype, self.precision, self.variant)(
-            *(*self.view, self.ignore_index or 0, self.ignore_index is not None, self.counted),
+            *(*self.view, *self.rules, self.counted),
             *(logits.contiguous(), weight.contiguous(self.precision) if weight else 0),
             *(loss.ONE if self.dense else labels.operand(labels.shape)),
             *checks.slots(sample_weight, self.loss_shape),
@@ -95,4 +97,4 @@ class SoftmaxLoss(loss.Loss):
             *(*(upstream or loss.ONE), *(results or (0, 0, 0)), *(dlogits or (0,))),
         )
         if status:
-            loss.check_range(self.name, labels, self.view[1] - 1, self.ignore_index)
+            self.rules.check_range(self.name, labels, self.view[1] - 1)

@@ -143,7 +143,9 @@ def _free(stream: CudaStream, address: int) -> None:
     stream.device.call("cuMemFree", address)
 
 
-class _HostStream(CudaStream):
+class DriverStream(CudaStream):
+    """It takes memory from the driver, where no library offers an allocator."""
+
     def allocate(self, size: int) -> Allocation:
         block = _Block(self, size)
         return Allocation(Pointer(None, block.address), block)
@@ -153,4 +155,4 @@ def default_stream() -> CudaStream:
     """The stream for host arrays, on the thread's current device or else on the first."""
     driver = cuda_driver.driver()
     ordinal = driver.get("cuCtxGetDevice", c_int) if driver.get("cuCtxGetCurrent", c_void_p) else 0
-    return _HostStream(gpu(ordinal), LEGACY_STREAM)
+    return DriverStream(gpu(ordinal), LEGACY_STREAM)

@@ -82,6 +82,29 @@ class Stream(Place, abc.ABC):
         """Called when an entry's launches are queued, before its workspace is dropped."""
 
 
+class Nowhere(Stream):
+    """A device that is not there. It has no memory, and only intercepted kernels can run on it."""
+
+    def __init__(self, target: str) -> None:
+        self.target, self.name, self.has_float64 = target, f"a {target} device", True
+        self.device = self  # type: ignore[assignment]
+
+    def allocate(self, size: int) -> Allocation:
+        return Allocation(Pointer(object(), 0), None)
+
+    def upload(self, address: int, size: int) -> Allocation:
+        return self.allocate(size)
+
+    def download(self, source: Pointer, address: int, size: int) -> None:
+        raise AssertionError("a rehearsal has no results")
+
+    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        raise AssertionError("a rehearsal runs no kernel")
+
+    def finish(self) -> None:
+        """There is no work to wait for."""
+
+
 HOST = Place()
 
 

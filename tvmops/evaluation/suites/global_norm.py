@@ -38,6 +38,13 @@ def reference(arrays: Sequence[Values], p: float = 2.0) -> Exact:
     return exact._replace(slack=exact.bound / 1e-12) if is_mixed else exact
 
 
+def _gradients(grad_output: Values, arrays: Sequence[Values], p: float = 2.0) -> tuple[Exact, ...]:
+    (exact,) = p_norm.gradients(grad_output, np.concatenate([real(values).ravel() for values in arrays]), p)
+    pieces = np.split(exact.value, np.cumsum([values.size for values in arrays])[:-1])
+    shaped = (piece.reshape(values.shape) for piece, values in zip(pieces, arrays, strict=True))
+    return tuple(exact._replace(value=piece, magnitude=np.abs(piece)) for piece in shaped)
+
+
 def cases(random: Random, dtype: str) -> Iterator[Case]:
     """Lists of arrays in every layout."""
     for number, p in enumerate((2.0, 2.0, 1.0, 0.0, math.inf, -math.inf, 2.5, 0.4, -1.0)):
@@ -62,6 +69,7 @@ def numpy_formula(arrays: Sequence[Values]) -> tuple[Values, Callable[[Values], 
 SUITE = Suite(
     cases=cases,
     reference=reference,
+    reference_gradients=_gradients,
     benchmarks=(Benchmark("global norm, 148 arrays", (SIZE,), gradients_of_gpt2, 1, 1.5),),
     torch_formula=lambda torch, arrays: torch.nn.utils.get_total_norm(arrays),
     numpy_formula=numpy_formula,

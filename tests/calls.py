@@ -1,0 +1,37 @@
+"""A call of every public function, for the tests of tracers. Each takes logits x, a square w and class labels."""
+
+import math
+
+import tvmops
+
+DIFFERENTIABLE = {
+    "focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, gamma=1.5, weight=[1.0, 2, 3, 4, 5]),
+    "focal over rows": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, reduction="sum", normalizer=x.shape[0]),
+    "entropy": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits(x, x > 0.5, pos_weight=2.0, reduction="mean"),
+    "softmax": lambda x, w, y: tvmops.softmax_cross_entropy(x, y, label_smoothing=0.1, sample_weight=y),
+    "softmax focal": lambda x, w, y: tvmops.softmax_focal_loss(x, y, ignore_index=1, reduction="mean"),
+    "linear": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y, bias=w[0], softcap=3.0, reduction="mean"),
+    "linear by row": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y),
+    "label_smooth": lambda x, w, y: tvmops.label_smooth(x),
+    "2-norm": lambda x, w, y: tvmops.p_norm(x, axis=1, keepdims=True),
+    "max-norm": lambda x, w, y: tvmops.p_norm(x, math.inf, axis=(0, 1), ties="split"),
+    "normalize": lambda x, w, y: tvmops.normalize(x, axis=0),
+    "mul": lambda x, w, y: tvmops.mul(x, w.T),
+    "global norm": lambda x, w, y: tvmops.global_norm(array for array in (x, w)),
+}
+COMPANIONS = {
+    "focal_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_grad(x, x, y),
+    "focal_and_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_and_grad(x, y, grad_scale=w[0, 0], reduction="mean"),
+    "entropy_grad": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits_grad(2.0, x, y),
+    "entropy_and_grad": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits_and_grad(x, y),
+    "softmax_grad": lambda x, w, y: tvmops.softmax_cross_entropy_grad(x[:, 0], x, y),
+    "softmax_and_grad": lambda x, w, y: tvmops.softmax_cross_entropy_and_grad(x, y, reduction="sum"),
+    "softmax_focal_grad": lambda x, w, y: tvmops.softmax_focal_loss_grad(1, x, y),
+    "softmax_focal_and_grad": lambda x, w, y: tvmops.softmax_focal_loss_and_grad(x, y),
+    "linear_grad": lambda x, w, y: tvmops.linear_cross_entropy_grad(1.0, x, w, y, needs=(False, True, True)),
+    "linear_and_grad": lambda x, w, y: tvmops.linear_cross_entropy_and_grad(x, w, y, bias=w[1], reduction="mean"),
+    "label_smooth_grad": lambda x, w, y: tvmops.label_smooth_grad(x),
+    "p_norm_grad": lambda x, w, y: tvmops.p_norm_grad(x[0], x, axis=0, norm=tvmops.p_norm(x, axis=0)),
+    "normalize_grad": lambda x, w, y: tvmops.normalize_grad(2.0, x),
+    "mul_grad": lambda x, w, y: tvmops.mul_grad(x, x, w),
+}

@@ -1,0 +1,30 @@
+"""What all losses share: the rules for their labels, and the scaling of a gradient."""
+
+from __future__ import annotations
+
+from tvmops.computes.field import Field
+from tvmops.computes.graph import Graph, Map, Scalars, Step
+from tvmops.runtime import labels
+
+
+def has_rule(graph: Graph, rule: int) -> Field:
+    """Whether one of `tvmops.runtime.labels` applies."""
+    return (graph.integer("label_rules") & rule) > 0
+
+
+def is_ignored(graph: Graph, index: Field) -> Field:
+    """For int64 class labels."""
+    named = index.equals(graph.integer("ignore_index")) & has_rule(graph, labels.IGNORE_INDEX)
+    return named | ((index < 0) & has_rule(graph, labels.IGNORE_NEGATIVE))
+
+
+def refusal(graph: Graph, faults: Field) -> Scalars:
+    """The step that ends a call on the host, given the number of labels out of range."""
+    return Scalars(require=faults.equals(0) | has_rule(graph, labels.NAN_OUT_OF_RANGE))
+
+
+def rescale(graph: Graph) -> list[Step]:
+    """A gradient times a number, in place."""
+    axes = graph.axes("size")
+    rescaled = graph.array("dlogits", axes) * graph.number("factor").astype(graph.precision)
+    return [Map(axes, {"dlogits": graph.result(rescaled)})]

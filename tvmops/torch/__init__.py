@@ -1,0 +1,27 @@
+"""PyTorch Modules, and replacements for the functions of other libraries.
+
+Importing this also registers ``torch.ops.tvmops``, which a program saved by ``torch.export`` needs.
+"""
+
+from tvmops.frameworks import torch_ops as _torch_ops  # noqa: F401
+from tvmops.torch import functional, mmcv, mmdet, transformers, vision
+from tvmops.torch._modules import (
+    LinearCrossEntropyLoss,
+    SigmoidCrossEntropyLoss,
+    SigmoidFocalLoss,
+    SoftmaxCrossEntropyLoss,
+    SoftmaxFocalLoss,
+)
+
+__all__ = [
+    "LinearCrossEntropyLoss",
+    "SigmoidCrossEntropyLoss",
+    "SigmoidFocalLoss",
+    "SoftmaxCrossEntropyLoss",
+    "SoftmaxFocalLoss",
+    "functional",
+    "mmcv",
+    "mmdet",
+    "transformers",
+    "vision",
+]

@@ -1,0 +1,84 @@
+"""In place of ``mmcv.ops``. A mean divides by all rows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import tvmops
+from tvmops.torch._results import as_type, loss_type
+
+__all__ = ["SigmoidFocalLoss", "SoftmaxFocalLoss", "sigmoid_focal_loss", "softmax_focal_loss"]
+
+
+def _typed(loss: Tensor, logits: Tensor, reduction: str) -> Tensor:
+    return as_type(loss, logits.dtype if reduction == "none" else loss_type(logits, logits.dtype))
+
+
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The focal loss for a class in each row. The number of classes is background, and so is a negative label."""
+    loss = tvmops.sigmoid_focal_loss(
+        input,
+        target,
+        gamma=gamma,
+        alpha=alpha,
+        weight=weight,
+        ignore_index=None,
+        negative_labels="background",
+        label_kind="class",
+        reduction=reduction,
+    )
+    return _typed(loss, input, reduction)
+
+
+def softmax_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The focal loss of each row's softmax. A negative label has no loss, but counts in the mean."""
+    loss = tvmops.softmax_focal_loss(
+        input,
+        target,
+        gamma=gamma,
+        alpha=alpha,
+        weight=weight,
+        negative_labels="ignore",
+        reduction=reduction,
+        normalizer=target.numel() if reduction == "mean" else None,
+    )
+    return _typed(loss, input, reduction)
+
+
+class _FocalLoss(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, gamma: float, alpha: float, weight: Tensor | None = None, reduction: str = "mean") -> None:
+        super().__init__()
+        self.gamma, self.alpha, self.reduction = gamma, alpha, reduction
+        self.register_buffer("weight", weight)
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, alpha={self.alpha}, reduction={self.reduction}"
+
+
+class SigmoidFocalLoss(_FocalLoss):
+    """`sigmoid_focal_loss` as a Module."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return sigmoid_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)
+
+
+class SoftmaxFocalLoss(_FocalLoss):
+    """`softmax_focal_loss` as a Module."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return softmax_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)

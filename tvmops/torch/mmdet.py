@@ -1,0 +1,206 @@
+"""In place of ``mmdet.models.losses``, with the weights and the reduction inside the kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tvmops
+from tvmops.ops import checks
+from tvmops.torch import functional
+from tvmops.torch._results import as_type, loss_type, widened
+
+__all__ = ["CrossEntropyLoss", "FocalLoss"]
+
+#: What mmdetection adds to ``avg_factor``.
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+class _Loss(torch.nn.Module):  # type: ignore[misc]
+    reduction: str
+    loss_weight: float
+
+    def _normalizer(self, reduction: str, avg_factor: Any, elements: int) -> Any:
+        """The one divisor that stands for the mean and for `loss_weight`."""
+        if avg_factor is not None and reduction == "sum":
+            name = type(self).__name__
+            raise checks.bad_value(name, "avg_factor", 'was given with reduction="sum"', '"mean" or "none"')
+        divisor = 1 if reduction != "mean" else elements if avg_factor is None else avg_factor + _EPSILON
+        return divisor if self.loss_weight == 1 else divisor / self.loss_weight if self.loss_weight else math.inf
+
+
+def _typed(loss: Tensor, dtype: torch.dtype, reduction: str, avg_factor: Any) -> Tensor:
+    """A tensor that divides the sum lends it its type and its axes."""
+    if reduction != "mean" or not isinstance(avg_factor, Tensor):
+        return as_type(loss, dtype)
+    own = avg_factor.dtype if avg_factor.is_floating_point() else torch.float32
+    if avg_factor.dim():
+        return as_type(loss, own).reshape(avg_factor.shape)
+    return as_type(loss, torch.promote_types(dtype, own))
+
+
+class FocalLoss(_Loss):
+    """The sigmoid focal loss, for labels of the logits' shape or a class in each row. The mean is over elements."""
+
+    def __init__(
+        self,
+        use_sigmoid: bool = True,
+        gamma: float = 2.0,
+        alpha: float = 0.25,
+        reduction: str = "mean",
+        loss_weight: float = 1.0,
+        activated: bool = False,
+    ) -> None:
+        super().__init__()
+        if use_sigmoid is not True:
+            raise checks.bad_value("FocalLoss", "use_sigmoid", f"is {use_sigmoid!r}", "True")
+        if activated:
+            raise checks.bad_value("FocalLoss", "activated", "is True", "False, and logits in place of probabilities")
+        self.use_sigmoid, self.gamma, self.alpha, self.activated = use_sigmoid, gamma, alpha, activated
+        self.reduction, self.loss_weight = reduction, loss_weight
+
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: Any = None,
+        reduction_override: str | None = None,
+    ) -> Tensor:
+        """`weight` has a value for each row, or one for each element in any shape."""
+        reduction, is_dense, dtype = reduction_override or self.reduction, pred.dim() == target.dim(), pred.dtype
+        if weight is not None:
+            dtype = torch.promote_types(dtype, weight.dtype)
+            if weight.shape != pred.shape and weight.numel() == pred.numel():
+                weight = weight.reshape(pred.shape)
+            elif is_dense and weight.shape != pred.shape and weight.dim() == 1:
+                if weight.shape != pred.shape[:1] or pred.dim() != 2:
+                    _refuse_weight(weight, pred)
+                weight = weight.unsqueeze(1)
+            elif weight.shape[:1] != pred.shape[:1]:
+                _refuse_weight(weight, pred)
+        dtype = loss_type(pred, dtype)
+        loss = tvmops.sigmoid_focal_loss(
+            widened(pred, dtype, reduction),
+            target,
+            gamma=self.gamma,
+            alpha=self.alpha,
+            sample_weight=weight,
+            ignore_index=None,
+            negative_labels=None if is_dense else "background",
+            label_kind="dense" if is_dense else "class",
+            reduction=reduction,
+            normalizer=self._normalizer(reduction, avg_factor, pred.numel()),
+        )
+        return _typed(loss, dtype, reduction, avg_factor)
+
+
+def _refuse_weight(weight: Tensor, pred: Tensor) -> None:
+    expected = f"a value for each row or each element of pred {tuple(pred.shape)}"
+    raise checks.bad_value("FocalLoss", "weight", f"has shape {tuple(weight.shape)}", expected)
+
+
+class CrossEntropyLoss(_Loss):
+    """Cross-entropy of a softmax, of sigmoids, or of the mask of each region's class.
+
+    The mean is over all elements of the loss, or with `avg_non_ignore` over those whose label is not ignored. With
+    `use_sigmoid`, negative labels are ignored too, and `class_weight` weighs the positives.
+    """
+
+    def __init__(
+        self,
+        use_sigmoid: bool = False,
+        use_mask: bool = False,
+        reduction: str = "mean",
+        class_weight: Any = None,
+        ignore_index: int | None = None,
+        loss_weight: float = 1.0,
+        avg_non_ignore: bool = False,
+    ) -> None:
+        super().__init__()
+        if use_sigmoid and use_mask:
+            raise checks.bad_value("CrossEntropyLoss", "use_mask", "was given with use_sigmoid", "only one of the two")
+        self.use_sigmoid, self.use_mask, self.class_weight = use_sigmoid, use_mask, class_weight
+        self.reduction, self.loss_weight = reduction, loss_weight
+        self.ignore_index, self.avg_non_ignore = ignore_index, avg_non_ignore
+
+    def extra_repr(self) -> str:
+        return f"avg_non_ignore={self.avg_non_ignore}"
+
+    def forward(
+        self,
+        cls_score: Tensor,
+        label: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: Any = None,
+        reduction_override: str | None = None,
+        ignore_index: int | None = None,
+    ) -> Tensor:
+        """With `use_mask`, `label` is the masks and `weight` the class of each."""
+        reduction = reduction_override or self.reduction
+        ignore_index = self.ignore_index if ignore_index is None else ignore_index
+        class_weight = self.class_weight
+        if class_weight is not None:
+            wide = torch.promote_types(cls_score.dtype, torch.float32)
+            class_weight = torch.as_tensor(class_weight, dtype=wide, device=cls_score.device)
+        if self.use_mask:
+            if reduction != "mean" or avg_factor is not None or ignore_index is not None or weight is None:
+                expected = 'the classes as weight, reduction="mean", and neither avg_factor nor ignore_index'
+                raise checks.bad_value("CrossEntropyLoss", "use_mask", "is True", expected)
+            own = cls_score[torch.arange(len(cls_score), device=cls_score.device), weight].squeeze(1)
+            return self._scaled(functional.binary_cross_entropy_with_logits(own, label, class_weight)[None])
+
+        ignore_index = -100 if ignore_index is None else ignore_index
+        counts = self.avg_non_ignore and avg_factor is None and reduction == "mean"
+        form = self._of_sigmoids if self.use_sigmoid else self._of_softmax
+        loss, dtype = form(cls_score, label, weight, class_weight, ignore_index, reduction, avg_factor, counts)
+        return _typed(loss, dtype, reduction, avg_factor)
+
+    def _scaled(self, loss: Tensor, divisor: int = 1) -> Tensor:
+        return loss if self.loss_weight == divisor else loss * (self.loss_weight / divisor)
+
+    def _of_sigmoids(
+        self, logits: Tensor, label: Tensor, weight: Any, class_weight: Any, ignore_index: int, *reducing: Any
+    ) -> tuple[Tensor, torch.dtype]:
+        (reduction, avg_factor, counts), is_dense = reducing, logits.dim() == label.dim()
+        if not is_dense and weight is not None and weight.dim() != 1:
+            weight = weight.flatten()
+        loss = tvmops.sigmoid_cross_entropy_with_logits(
+            widened(logits, torch.float32, reduction),
+            label,
+            pos_weight=class_weight,
+            sample_weight=weight,
+            ignore_index=ignore_index,
+            negative_labels="ignore",
+            label_kind="dense" if is_dense else "class",
+            reduction=reduction,
+            normalizer=None if counts else self._normalizer(reduction, avg_factor, logits.numel()),
+        )
+        # The kernel counts class labels, and mmdetection their elements.
+        return self._scaled(loss, 1 if is_dense else max(logits.shape[-1], 1)) if counts else loss, torch.float32
+
+    def _of_softmax(
+        self, logits: Tensor, label: Tensor, weight: Any, class_weight: Any, ignore_index: int, *reducing: Any
+    ) -> tuple[Tensor, torch.dtype]:
+        (reduction, avg_factor, counts), axis = reducing, min(logits.dim() - 1, 1)
+        is_dense, dtype = label.dim() == logits.dim(), logits.dtype
+        dtype = torch.promote_types(dtype, label.dtype) if is_dense else dtype
+        dtype = loss_type(logits, dtype if weight is None else torch.promote_types(dtype, torch.float32))
+        if counts and (is_dense or class_weight is not None):
+            # The kernel's own mean would divide by the rows, or by the labels' weights.
+            avg_factor, counts = torch.count_nonzero(label != ignore_index), False
+        rows = logits.numel() // max(logits.shape[axis], 1) if is_dense else label.numel()
+        loss = tvmops.softmax_cross_entropy(
+            widened(logits, dtype, reduction),
+            label,
+            axis=axis,
+            weight=class_weight,
+            sample_weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            normalizer=None if counts else self._normalizer(reduction, avg_factor, rows),
+        )
+        return self._scaled(loss) if counts else loss, dtype

@@ -1,0 +1,28 @@
+"""In place of ``torchvision.ops``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import tvmops
+from tvmops.torch._results import as_type, loss_type, widened
+
+__all__ = ["sigmoid_focal_loss"]
+
+
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
+) -> Tensor:
+    """The focal loss for `targets` of the shape of `inputs`. ``alpha=-1`` weighs both classes by 1."""
+    dtype = loss_type(inputs, torch.promote_types(inputs.dtype, targets.dtype))
+    loss = tvmops.sigmoid_focal_loss(
+        widened(inputs, dtype, reduction),
+        targets,
+        gamma=gamma,
+        alpha=None if alpha == -1 else alpha,
+        ignore_index=None,
+        label_kind="dense",
+        reduction=reduction,
+    )
+    return as_type(loss, dtype)
