@@ -78,7 +78,7 @@ def train(focal_loss, steps, size, channels):
     """The loss and the seconds of each step."""
     torch.manual_seed(0)
     model, boxes = Detector(channels).to(memory_format=torch.channels_last), anchors(size)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003)
     for _ in range(steps):
         images, targets = map(torch.stack, zip(*(picture(size, boxes) for _ in range(2)), strict=True))
         positives, start = max(targets.sum().item(), 1), time.perf_counter()

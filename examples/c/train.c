@@ -49,11 +49,11 @@ int main(void) {
 
     // Each loss with its gradient, as a mean: the focal loss of class labels, and the cross-entropy of dense ones.
     check(tvmops_sigmoid_focal_loss_both_float32(ROWS, CLASSES, /* dense */ 0, 0, 0, /* counted */ 1, logits, classes,
-                                                 one, one, /* gamma */ 2, 0.25, 0.75, NULL, 0, one, NULL, &focal, NULL,
+                                                 one, one, one, /* gamma */ 2, 0.25, 0.75, NULL, 0, one, NULL, &focal, NULL,
                                                  dfocal, NULL));
     check(tvmops_sigmoid_cross_entropy_with_logits_both_float32(LOGITS, 1, /* dense */ 1, 0, 0, /* counted */ 1, logits,
                                                                 tvmops_array(soft, TVMOPS_FLOAT32, LOGITS), one, one,
-                                                                one, one, NULL, &entropy, NULL, dentropy, NULL));
+                                                                one, one, one, NULL, &entropy, NULL, dentropy, NULL));
     for (int i = 0; i < LOGITS; i++) dfocal[i] += dentropy[i];
     check(tvmops_mul_forward_float32(FEATURES, ROWS, CLASSES, /* x transposed */ 1, 0, 1, x, dfocal, dweights, NULL));
 

@@ -77,7 +77,10 @@ class _Loop:
     def block(self, start: Expr, count: Expr) -> None:
         f, lanes = self.f, self.lanes
         everything = f.let(-1)
-        blocks = {field: Block(memory.from_element(start), everything) for field, memory in self.arrays.items()}
+        blocks = {
+            field: Block(memory.from_element(start), everything, memory.address_of(start), dtypes.ITEMSIZE[field.dtype])
+            for field, memory in self.arrays.items()
+        }
         blocks |= {field: reader.block(start, count) for field, reader in self.readers.items()}
         streams = list(blocks.values())
         if self.rows:
@@ -102,10 +105,13 @@ class _Loop:
 
     def _prefetch(self, streams: list[Block], at: Expr) -> None:
         distance = self.f.program.knobs["map_prefetch"]
-        for memory, index_mask in streams if distance else ():
-            size = dtypes.ITEMSIZE[memory.dtype]
-            for ahead in range(distance, distance + self.lanes * size, CACHE_LINE):
-                memory.prefetch(tirx.bitwise_and(at, index_mask) + ahead // size)
+        for block in streams if distance else ():
+            source, size = self.f.memory(block.origin, "uint8"), dtypes.ITEMSIZE[block.memory.dtype]
+            # An operand of another type is converted a whole block at a time, so it is needed that much sooner.
+            is_converted = tirx.NE(block.memory.address, index(block.origin))
+            ahead = self.f.let(pick(is_converted, self.f.program.knobs["map_block"] * block.step, distance))
+            for line in range(0, self.lanes * size, CACHE_LINE):
+                source.prefetch(at * block.step + ahead + line)
 
     def _values(self, blocks: dict[Field, Block], at: Expr, count: Expr | None) -> Vectors:
         def supply(field: Field) -> Expr | None:

@@ -72,13 +72,18 @@ def _write_convert(lanes: int, dtype: str, f: Function) -> None:
     _by_type(f, code, dtype, lanes, write)
 
 
+def _size_shift(code: Expr) -> Expr:
+    """The binary logarithm of the size of the type with this code."""
+    shifts = sum((dtypes.ITEMSIZE[given].bit_length() - 1) << 2 * own for given, own in dtypes.CODE.items())
+    return (index(shifts) >> 2 * code) & 3
+
+
 def _convert_run(program: Program, f: Function, operand: Operand, first: Expr, count: Expr, to: Memory) -> None:
     """Convert `count` elements of the operand, from the one at `first`, without reading past its end."""
     lanes = program.machine.lanes("float32")
     write = functools.partial(_write_convert, lanes, to.dtype)
     name = program.helper(f"convert_{to.dtype}", "address code count to step", write)
-    shifts = sum((dtypes.ITEMSIZE[given].bit_length() - 1) << 2 * code for given, code in dtypes.CODE.items())
-    shift = f.let((index(shifts) >> 2 * operand.code) & 3)
+    shift = f.let(_size_shift(operand.code))
     left = f.let(operand.outer * operand.inner - first)
     whole = f.let(pick(count + lanes <= left, count, count - remainder(count, lanes)))
     f.call(name, operand.address + (first << shift), operand.code, whole, to.address, lanes)
@@ -139,6 +144,9 @@ class Block(NamedTuple):
     memory: Memory
     #: All ones, or 0 for an operand with a single value, which is then read from one vector.
     index_mask: Expr
+    #: Where the block's values come from, and the bytes from one position to the next there. 0 if they are repeated.
+    origin: Expr = 0
+    step: Expr = 0
 
     def load(self, at: Expr, lanes: int, count: Expr | None = None) -> Expr:
         return self.memory.load(tirx.bitwise_and(at, self.index_mask), lanes, count)
@@ -165,16 +173,19 @@ class Reader:
     def block(self, start: Expr, count: Expr) -> Block:
         """The values from position `start`: in the operand's own memory where they lie there as they are needed."""
         f, operand = self._kernel, self._operand
-        address = f.cell(self._staged.address)
+        address, origin, step = f.cell(self._staged.address), f.cell(self._staged.address), f.cell(0)
         with f.when(tirx.Not(self._single)):
             column = f.let(remainder(start, operand.inner))
-            same_type = operand.code == dtypes.CODE[self._dtype]
-            with f.when(tirx.all(same_type, operand.inner_repeat == 1, column + count <= operand.inner)):
+            with f.when(tirx.all(operand.inner_repeat == 1, column + count <= operand.inner)):
                 row = remainder(quotient(start, operand.inner * operand.outer_repeat), operand.outer)
-                address.set(f.memory(operand.address, self._dtype).address_of(row * operand.inner + column))
+                step.set(index(1) << _size_shift(operand.code))
+                origin.set(operand.address + (row * operand.inner + column) * step.value)
+            with f.when(tirx.all(step.value > 0, operand.code == dtypes.CODE[self._dtype])):
+                address.set(origin.value)
             with f.otherwise():
                 self._stage(start, count)
-        return Block(f.memory(address.value, self._dtype), f.let(pick(self._single, 0, -1)))
+        mask = f.let(pick(self._single, 0, -1))
+        return Block(f.memory(address.value, self._dtype), mask, origin.value, step.value)
 
 
 def _write_single(dtype: str, f: Function) -> None:

@@ -139,18 +139,18 @@ class Sweep:
         head = quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), size)
         return {name: streams}, f.let(pick(streams, head, 0))
 
-    def _ends(self, result: Expr, origin: Expr, start: Expr, stop: Expr, totals: dict[Field, Cell]) -> None:
-        """The part of a row that fills no wide vector."""
+    def _ends(self, result: Expr, origin: Expr, start: Expr, stop: Expr) -> dict[Field, Cell]:
+        """At most a run of single vectors, of which the last may be partial."""
         f, lanes = self.f, self.lanes
-        known = self._known(lambda memory: spread(memory.load(result), lanes))
+        known, runs = self._known(lambda memory: spread(memory.load(result), lanes)), self._runs(lanes)
         with f.loop(start, stop, lanes) as at:
             self._prefetch(at, lanes)
             values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, at - origin, True)
-            for field, total in totals.items():
-                term = field.inputs[0]
-                terms = tirx.Select(first_lanes(stop - at, lanes), values[term], zeros(term.dtype, lanes))
-                total.set(COMBINE[kind_of(field)](total.value, convert(terms, field.dtype)))
+            for field, run in runs.items():
+                combined = COMBINE[kind_of(field)](run.value, values[field.inputs[0]])
+                run.set(tirx.Select(first_lanes(stop - at, lanes), combined, run.value))
             f.store_results(self.stores, values, self.tile.first_element + at, stop - at)
+        return runs
 
     def _along(self) -> None:
         f, lanes, wide, rows = self.f, self.lanes, self.wide, self.tile.rows
@@ -160,7 +160,10 @@ class Sweep:
             streamed, head = self._streaming(origin)
             first, end = f.let(origin + head), f.let(origin + rows - remainder(rows - head, wide))
             if self.stores:
-                self._ends(result, origin, origin, first, totals)
+                self._ends(result, origin, origin, first)
+            else:
+                # A short row does without the wide vectors, whose folding would cost more than its terms.
+                end = f.let(pick(rows <= _RUN * lanes // 2, first, end))
             known = self._known(lambda memory: spread(memory.load(result), wide))
             with f.loop(first, end, _RUN * wide) as start:
                 runs = self._runs(wide)
@@ -172,9 +175,12 @@ class Sweep:
                 for field, run in runs.items():
                     combine, total = COMBINE[kind_of(field)], totals[field]
                     total.set(combine(total.value, convert(f.fold(run.value, combine, lanes), field.dtype)))
-            self._ends(result, origin, end, f.let(origin + rows), totals)
-            for field, total in totals.items():
-                self.found[field].store(result, f.fold(total.value, COMBINE[kind_of(field)]))
+            for field, run in self._ends(result, origin, end, f.let(origin + rows)).items():
+                combine = COMBINE[kind_of(field)]
+                total = f.cell(convert(f.fold(run.value, combine), field.dtype))
+                with f.when(end > first):
+                    total.set(combine(total.value, f.fold(totals[field].value, combine)))
+                self.found[field].store(result, total.value)
 
     def _shuffled(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
         rows = memory.load(origin, self.lanes * width)

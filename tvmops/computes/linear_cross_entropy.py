@@ -41,9 +41,9 @@ def both(graph: Graph) -> list[Step]:
     else:
         z = z * steepness
     known = softmax.Rows(graph.array("label", rows, "int32"), graph.array("row_weight", rows))
-    loss, slope = terms(graph, axes, z, known)
+    loss, slope, _ = terms(graph, axes, z, known)
     skipped, factor = (known.label < 0) | divisor.equals(0), softmax.reciprocal(graph, divisor)
-    dlogits = where(skipped | slope.equals(0), 0, graph.array("upstream", rows) * factor * slope * steepness)
+    dlogits = softmax.gradient_of(slope, graph.array("upstream", rows) * factor * steepness, skipped)
     return [Reduce(axes, {"losses": where(skipped, 0, loss * factor), "dlogits": dlogits}, flush_subnormals=True)]
 
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from tvmops.computes.field import Field, fma, where
 from tvmops.computes.graph import Graph
-from tvmops.computes.sigmoid_loss import Labels, Terms, logistic, passes
+from tvmops.computes.sigmoid_loss import Labels, Terms, logistic, passes, weights
 from tvmops.computes.vector_math import FORMATS, choose, times, with_sign_of
 
 
 def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     """``w·z·sp(-x) + (1-z)·sp(x)``, as a function of |x| and of the label's mass on each side of the prediction."""
     z = labels.target if labels.row_class is None else choose(labels.target, 1, 0, x.dtype)
-    yes, no = times(z, graph.operand("pos_weight", x.axes)), 1 - z
+    yes, no = times(z, weights(graph, "pos_weight", x.axes)), 1 - z
     parts, positive = logistic(x), x.view(FORMATS[x.dtype].signed) >= 0
     against, agreeing = where(positive, no, yes), where(positive, yes, no)
     value = fma(yes + no, parts.tail, times(against, parts.magnitude))
-    coefficient = None if labels.row_class is None else labels.row_factor(x.dtype)
-    return Terms(coefficient, value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
+    return Terms((), value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
 
 
 forward, gradient, both, rescale = passes(_terms)

@@ -8,7 +8,7 @@ from tvmops.computes.sigmoid_loss import Labels, Terms, logistic, passes
 from tvmops.computes.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, power, times, with_sign_of
 
 
-def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field) -> Terms:
+def _class_terms(graph: Graph, x: Field, hot: Field, *factors: Field) -> Terms:
     """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
     gamma, parts = graph.number("gamma"), logistic(x)
     s = where(hot, -x, x)
@@ -21,7 +21,7 @@ def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field) -> Terms:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
         focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
     slope = focus * fma(confidence * finite(softplus), gamma.astype(x.dtype), error)
-    return Terms(weight, focus * softplus, where(hot, -slope, slope))
+    return Terms(factors, focus * softplus, where(hot, -slope, slope))
 
 
 def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
@@ -39,16 +39,15 @@ def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
         error = at_least(error, FORMATS[x.dtype].smallest)
         focus = power(error, gamma)
         slope = focus * fma(bounded * (error_slope / error), gamma_narrow, missed - doubt)
-    return Terms(weight, times(focus, entropy), with_sign_of(x, slope))
+    return Terms((weight,), times(focus, entropy), with_sign_of(x, slope))
 
 
 def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
     positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
     if labels.row_class is None:
         return _dense_terms(graph, x, labels.target, fma(labels.target, positive, (1 - labels.target) * negative))
-    of_row = graph.table("weight", labels.row_class, default=1) * labels.row_factor(x.dtype)
-    weight = where(labels.target, positive, negative) * of_row
-    return _class_terms(graph, x, labels.target, weight)
+    balance = where(labels.target, positive, negative)
+    return _class_terms(graph, x, labels.target, balance, graph.table("weight", labels.row_class, default=1))
 
 
 forward, gradient, both, rescale = passes(_terms)

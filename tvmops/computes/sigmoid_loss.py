@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from tvmops.computes.field import Field, where
 from tvmops.computes.graph import Axes, Graph, Map, Scalars, Step, position, total
 from tvmops.computes.loss import has_rule, is_ignored, refusal, rescale
 from tvmops.computes.vector_math import choose, exp_of_minus, log1p, scaled, times
-from tvmops.runtime.labels import IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
+from tvmops.runtime.labels import COUNT_LATE, IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
+from tvmops.runtime.plan import Size
 
 
 class Logistic(NamedTuple):
@@ -45,21 +47,21 @@ class Labels(NamedTuple):
     #: Where a class label is out of range.
     invalid: Field | None
 
-    def row_factor(self, dtype: str) -> Field:
-        """For class labels: NaN where one is out of range, and else 1."""
-        assert self.invalid is not None
-        return choose(self.invalid, math.nan, 1, dtype)
-
 
 class Terms(NamedTuple):
-    """A loss is ``coefficient · value``, and its derivative by the logit is ``coefficient · slope``."""
+    """A loss is `value` times the `factors`, and its derivative by the logit `slope` times them."""
 
-    coefficient: Field | None
+    factors: tuple[Field, ...]
     value: Field
     slope: Field
 
 
 Formula = Callable[[Graph, Field, Labels], Terms]
+
+
+def weights(graph: Graph, name: str, axes: Axes) -> Field:
+    """An operand with a value for each element. In a plain kernel all have the same, so it stays in a register."""
+    return graph.operand(name, () if "plain" in graph.variant else axes)
 
 
 def _labels(graph: Graph, axes: Axes) -> Labels:
@@ -78,30 +80,29 @@ def _labels(graph: Graph, axes: Axes) -> Labels:
 def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list[Step]:
     real = graph.precision
     axes = graph.axes("rows classes" if graph.variant.startswith("class") else "rows")
-    labels = _labels(graph, axes)
-    counted, normalizer = graph.integer("counted") > 0, graph.operand("normalizer", (), "float64")
+    labels, normalizer = _labels(graph, axes), graph.operand("normalizer", (), "float64")
+    counted, kept = graph.integer("counted") > 0, choose(labels.ignored, 0, 1, real)
+    count, factors = total(kept), [weights(graph, "sample_weight", axes)]
 
     # A first look at the labels alone, where the count or the range check must precede the first write.
-    kept = choose(labels.ignored, 0, 1, real)
-    count = total(kept)
     steps: list[Step]
+    counts_late = labels.invalid is None and loss
     if labels.invalid is None:
-        steps = [Map(axes, sums=(count,), when="counted" if gradient else ("&&", "counted", "losses"))]
-    elif not graph.can_refuse:
-        steps = [Map(axes[:1], sums=(count,), when="counted")]
+        is_early: Size = ("&&", "counted", ("<", "counted", COUNT_LATE))
+        steps = [Map(axes, sums=(count,), when=is_early if loss else "counted")]
+        divisor = where(counted & (graph.integer("counted") < COUNT_LATE) if loss else counted, count, normalizer)
     else:
-        faults = total(choose(labels.invalid, 1, 0, real))
-        steps = [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)]
-    divisor = where(counted, count, normalizer)
-    # A reduced loss over dense labels needs its count only at the end, and takes it on the way.
-    counts_late = labels.invalid is None and not gradient
-    void = divisor.equals(0) & ~(counted & ~graph.wanted("losses")) if counts_late else divisor.equals(0)
+        factors += [graph.operand("row_weight", axes[:1]), choose(labels.invalid, math.nan, 1, real)]
+        steps, divisor = [Map(axes[:1], sums=(count,), when="counted")], where(counted, count, normalizer)
+        if graph.can_refuse:
+            faults = total(choose(labels.invalid, 1, 0, real))
+            steps = [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)]
+    void = divisor.equals(0)
     skipped = labels.ignored | void
 
     terms = formula(graph, graph.array("logits", axes), labels)
-    weight = graph.operand("sample_weight", axes)
-    if terms.coefficient is not None:
-        weight = weight * terms.coefficient
+    # Whatever does not vary along a row is multiplied once for the row.
+    weight = functools.reduce(operator.mul, sorted([*factors, *terms.factors], key=lambda factor: len(factor.axes)))
 
     stores: dict[str, Field] = {}
     sums: tuple[Field, ...] = ()
@@ -117,7 +118,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         if loss:
             upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
         else:
-            upstream = graph.operand("grad_output", axes) * (1 / divisor).astype(real)
+            upstream = weights(graph, "grad_output", axes) * (1 / divisor).astype(real)
         stores["dlogits"] = graph.result(where(skipped, 0, scaled(weight, upstream) * terms.slope))
     steps.append(Map(axes, stores, sums, flush_subnormals=True))
     return [*steps, Scalars(scalars)] if scalars else steps

@@ -1,7 +1,8 @@
 """What the softmax losses share: the softmax of each row, their labels, and the steps around them.
 
 A row is the middle axis of ``(outer, length, inner)``. Loss and gradient come from three passes over it: for its
-peak, for its sums, and to write the gradient.
+peak, for its sums, and to write the gradient. With class labels, three numbers of each row let a later call make the
+last pass alone.
 """
 
 from __future__ import annotations
@@ -30,8 +31,9 @@ class Softmax:
 
     def __init__(self, z: Field, along: Axis) -> None:
         self.along, self.dtype = along, z.dtype
+        self.peak = _peak(z, along)
         #: For each element: how far it lies below the peak, e to the minus that, and whether it is a peak.
-        self.gap = _peak(z, along) - z
+        self.gap = self.peak - z
         self.decay, self.is_top = exp_of_minus(self.gap), self.gap.equals(0)
         #: For each row: the sum of the decays less 1, the whole sum, and its logarithm.
         self.rest = self._rest()
@@ -80,8 +82,28 @@ class Rows(NamedTuple):
     weight: Field
 
 
-#: Gives each row's loss and each element's derivative, from the logits. `Rows` is None for probabilities.
-Formula = Callable[[Graph, Axes, Field, Rows | None], tuple[Field, Field]]
+class Statistics(NamedTuple):
+    """What the derivative needs of a row with a class label. The fields are named as the entries' parameters."""
+
+    peak: Field
+    #: The derivative, before smoothing, of another class at the peak, and that of the label.
+    peak_slope: Field
+    label_slope: Field
+
+    def slope(self, is_hot: Field, decay: Field) -> Field:
+        return where(is_hot, self.label_slope, self.peak_slope * decay)
+
+
+class Terms(NamedTuple):
+    """Each row's loss and each element's derivative."""
+
+    loss: Field
+    slope: Field
+    statistics: Statistics | None = None
+
+
+#: It takes the logits. `Rows` is None for probabilities.
+Formula = Callable[[Graph, Axes, Field, Rows | None], Terms]
 
 
 def read_labels(graph: Graph, rows: Axes, classes: Axis, counts_weights: bool) -> tuple[Rows, Field, Field]:
@@ -107,6 +129,11 @@ def reciprocal(graph: Graph, divisor: Field) -> Field:
     return where(divisor.equals(0), 0, 1 / divisor).astype(graph.precision)
 
 
+def gradient_of(slope: Field, upstream: Field, skipped: Field) -> Field:
+    """An element's gradient, where a slope of 0 times infinity is 0."""
+    return where(skipped | slope.equals(0), 0, upstream * slope)
+
+
 def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
     """The loss and its gradient. The caller leaves out what it does not want."""
     axes, real = graph.axes("outer length inner"), graph.precision
@@ -123,9 +150,10 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
     divisor = where(graph.integer("counted") > 0, count, graph.operand("normalizer", (), "float64"))
     skipped = divisor.equals(0) if known is None else (known.label < 0) | divisor.equals(0)
 
-    loss, slope = formula(graph, axes, graph.array("logits", axes), known)
+    loss, slope, statistics = formula(graph, axes, graph.array("logits", axes), known)
     upstream = graph.temporary("upstream", rows, real) * reciprocal(graph, divisor)
-    results = {"row_loss": loss, "dlogits": graph.result(where(skipped | slope.equals(0), 0, upstream * slope))}
+    results = {"row_loss": loss, "dlogits": graph.result(gradient_of(slope, upstream, skipped))}
+    results |= statistics._asdict() if statistics else {}
 
     weighted = where(skipped, 0, times(sample_weight, graph.temporary("row_loss", rows, real)))
     summed = total(weighted)

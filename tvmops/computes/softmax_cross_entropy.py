@@ -3,44 +3,69 @@
 from __future__ import annotations
 
 from tvmops.computes.field import Field, fma, where
-from tvmops.computes.graph import Axes, Graph, Step
+from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, position
+from tvmops.computes.loss import is_ignored
 from tvmops.computes.loss import rescale as rescale
-from tvmops.computes.softmax import Labelled, Rows, Softmax, steps
-from tvmops.computes.vector_math import times
+from tvmops.computes.softmax import Labelled, Rows, Softmax, Statistics, Terms, gradient_of, reciprocal, steps
+from tvmops.computes.vector_math import exp_of_minus, scaled, times
 
 
-def _of_probabilities(softmax: Softmax, target: Field) -> tuple[Field, Field]:
+def _of_probabilities(softmax: Softmax, target: Field) -> Terms:
     # Where the target agrees with a confident row, only what lies off the peak is left of the slope.
     on_top, off_top = softmax.sum(where(softmax.is_top, target, 0)), softmax.sum(where(softmax.is_top, 0, target))
     at_top = (off_top + (on_top - target)) * (1 / softmax.whole) - target * (softmax.rest / softmax.whole)
     slope = where(softmax.is_top, at_top, (on_top + off_top) / softmax.whole * softmax.decay - target)
-    return softmax.sum(times(target, softmax.gap)) + (on_top + off_top) * softmax.log_whole, slope
+    return Terms(softmax.sum(times(target, softmax.gap)) + (on_top + off_top) * softmax.log_whole, slope)
 
 
-def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> tuple[Field, Field]:
+def _even_share(graph: Graph) -> Field:
+    return (graph.number("label_smoothing") / graph.integer("length").astype("float64")).astype(graph.precision)
+
+
+def _smoothing_target(graph: Graph, axes: Axes, label: Field) -> Field:
+    if graph.variant == "unweighted":
+        return _even_share(graph)
+    return where(label < 0, 0, _even_share(graph)) * graph.column("weight", axes[1], default=1)
+
+
+def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> Terms:
     """``-Σ t·log p`` and ``p·Σt - t``, where t is the smoothed target times the class's weight.
 
     A class label's own share of t is kept apart from the smoothing, and so needs no one-hot array.
     """
-    real, smoothing, weight = (
-        graph.precision,
-        graph.number("label_smoothing"),
-        graph.column("weight", axes[1], default=1),
-    )
-    kept, even = (1 - smoothing).astype(real), (smoothing / graph.integer("length").astype("float64")).astype(real)
+    real, smoothing = graph.precision, graph.number("label_smoothing")
+    kept = (1 - smoothing).astype(real)
     if rows is None:
-        return _of_probabilities(
-            Softmax(z, axes[1]), fma(graph.array("probabilities", axes, real), kept, even) * weight
-        )
+        smoothed = fma(graph.array("probabilities", axes, real), kept, _even_share(graph))
+        return _of_probabilities(Softmax(z, axes[1]), smoothed * graph.column("weight", axes[1], default=1))
     is_weighted = graph.variant != "unweighted"
     softmax, own = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted), rows.weight * kept
-    target = where(rows.label < 0, 0, even) * weight if is_weighted else even
+    target = _smoothing_target(graph, axes, rows.label)
     mass = softmax.sum(target) if is_weighted else smoothing.astype(real)
     loss = softmax.sum(times(target, softmax.gap)) + mass * softmax.log_whole + times(own, softmax.surprise)
-    at_label = mass * softmax.chance - own * softmax.miss
-    return loss, where(softmax.is_hot, at_label, (mass + own) / softmax.whole * softmax.decay) - target
+    statistics = Statistics(softmax.peak, (mass + own) / softmax.whole, mass * softmax.chance - own * softmax.miss)
+    return Terms(loss, statistics.slope(softmax.is_hot, softmax.decay) - target, statistics)
 
 
 def both(graph: Graph) -> list[Step]:
     """The loss, its gradient, or the two."""
     return steps(graph, terms, counts_weights=True)
+
+
+def gradient(graph: Graph) -> list[Step]:
+    """The gradient of any softmax loss with class labels, in one pass, from the `Statistics` of its forward pass."""
+    axes, real, divisor = graph.axes("outer length inner"), graph.precision, graph.operand("normalizer", (), "float64")
+    rows, index = axes[::2], graph.operand("labels", axes[::2], "int64")
+    scale = scaled(graph.operand("sample_weight", rows), graph.operand("grad_output", rows))
+    # A label out of range has made its row's statistics NaN.
+    inside = where((index < 0) | (index >= graph.integer("length")), 0, index)
+    stores = {
+        "label": where(is_ignored(graph, index) | divisor.equals(0), -1, inside).astype("int32"),
+        "upstream": scale * reciprocal(graph, divisor),
+    }
+    label, upstream = graph.temporary("label", rows, "int32"), graph.temporary("upstream", rows, real)
+    statistics = Statistics._make(graph.array(name, rows, real) for name in Statistics._fields)
+    decay = exp_of_minus(statistics.peak - graph.array("logits", axes))
+    slope = statistics.slope(label.equals(position(axes[1])), decay) - _smoothing_target(graph, axes, label)
+    dlogits = graph.result(gradient_of(slope, upstream, label < 0))
+    return [Map(rows, stores), Reduce(axes, {"dlogits": dlogits}, flush_subnormals=True)]

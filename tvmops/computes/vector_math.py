@@ -145,11 +145,15 @@ def power(x: Field, exponent: Field) -> Field:
 
 def times(coefficient: Field, value: Field) -> Field:
     """The product with ``value ≥ 0``, where 0 times infinity is 0 and 0 times NaN is NaN."""
-    return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
+    if len(coefficient.axes) < len(value.axes):
+        return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
+    return coefficient * where(coefficient.equals(0), at_most(value, 0), value)
 
 
 def scaled(coefficient: Field, value: Field) -> Field:
     """`times`, for a `value` of either sign."""
+    if len(value.axes) < len(coefficient.axes):
+        return coefficient * where(coefficient.equals(0), where(abs(value).equals(math.inf), 0, value), value)
     vanishing = where(coefficient.equals(0), math.inf, constant(math.nan, value.dtype))
     return where(abs(value).equals(vanishing), 0, coefficient * value)
 

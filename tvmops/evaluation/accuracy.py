@@ -78,6 +78,10 @@ def deviation(got: Values, exact: Exact, dtype: str) -> Deviation:
         return Deviation(float(np.max(error / allowed, initial=0)), float(np.max(relative, initial=0)))
 
 
+def _upstream(random: Random, shape: tuple[int, ...], dtype: str) -> Values:
+    return stored(random.uniform(0.5, 2, shape) * random.choice([-1, 1], shape), dtype)
+
+
 def check(
     operator: str, case: Case, dtype: str, random: Random, target: str = "llvm"
 ) -> Iterator[tuple[str, Deviation]]:
@@ -98,7 +102,7 @@ def check(
     result = function(*arguments, **options, target=target)
     yield from compared(function.__name__, [result, *(arguments[0] if updates else ())], [exact, *updates])
 
-    upstream = stored(random.uniform(0.5, 2, result.shape) * random.choice([-1, 1], result.shape), result.dtype.name)
+    upstream = _upstream(random, result.shape, result.dtype.name)
     for gradient in companions[:1]:
         got = gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options, target=target)
         with np.errstate(all="ignore"):
@@ -113,14 +117,20 @@ def check(
         yield from compared(fused.__name__, got, [exact, *wanted])
 
 
-def through_autograd(operator: str, case: Case, dtype: str, target: str) -> Iterator[tuple[str, Deviation]]:
-    """A reduced loss may take its gradients in the forward pass, and has kernels of their own to scale them."""
+def through_autograd(
+    operator: str, case: Case, dtype: str, random: Random, target: str
+) -> Iterator[tuple[str, Deviation]]:
+    """A loss's forward pass may leave its gradients or a part of their work to backward, which has its own kernels."""
     function, gradient, *_ = ops.catalogue()[operator].functions
     given = dict(zip(inspect.signature(function).parameters, case.arguments, strict=False)) | dict(case.options)
     arrays = {name: np.array(value, order="C") for name, value in given.items() if isinstance(value, np.ndarray)}
     workload = Workload(operator, given | {name: Shaped(one.dtype.name, one.shape) for name, one in arrays.items()})
-    arrays["grad_output"] = upstream = stored(-2.75, dtypes.PRECISION[dtype])
-    _, *gradients = replay.Replay(workload, places.for_host_arrays(target), lambda name, _: arrays[name]).run()
+
+    def make(name: str, shaped: Shaped) -> Values:
+        return arrays[name] if name in arrays else _upstream(random, shaped.shape, shaped.dtype)
+
+    step = replay.Replay(workload, places.for_host_arrays(target), make)
+    (_, *gradients), upstream = step.run(), step.values["grad_output"]
     with np.errstate(all="ignore"):
         exact = suite.load(operator).reference_gradients(upstream, *case.arguments, **case.options)
     for got, wanted in zip(gradients, exact, strict=True):
@@ -154,8 +164,9 @@ def verify(operator: str, dtype: str, seed: int = 0, target: str = "llvm") -> Re
     findings: list[tuple[str, Deviation]] = [
         finding for case in cases for finding in check(operator, case, dtype, random, target)
     ]
-    reduced = next((case for case in cases if case.options.get("reduction", "none") != "none"), None)
-    findings += through_autograd(operator, reduced, dtype, target) if reduced else ()
+    # An odd step meets every layout and reduction of the cases, which repeat with an even period.
+    for case in [case for case in cases if "reduction" in case.options][:: 1 if len(cases) < 30 else 5]:
+        findings += through_autograd(operator, case, dtype, random, target)
     worst: dict[str, Deviation] = {}
     for name, found in findings:
         worst[name] = Deviation(*map(max, found, worst.get(name, found)))

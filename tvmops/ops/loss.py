@@ -86,14 +86,19 @@ class LabelRules(NamedTuple):
 class Loss(Call):
     """One call of a loss. Its inputs are logits, labels, sample_weight, normalizer and one of its own."""
 
+    operator: str
+    #: Whether a reduced loss on the host takes its gradient in the forward pass, and the entry that scales it later.
+    takes_gradient_early: bool
     rescale: Entry
     #: That of the unreduced loss.
     loss_shape: Shape
     rules: LabelRules
-    #: The divisor that the forward pass found, which spares backward from counting again.
+    #: The divisor that the forward pass found, which spares backward from counting again. `launch` may set it to one
+    #: that it has assumed for the early gradient, which then needs a correction.
     known_divisor: Array | float | None = None
+    _correction = 1.0
     #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
-    _early: list[Output] | None = None
+    early: list[Output] | None = None
 
     def begin(
         self, name: str, logits: Any, labels: Any, reduction: Any, normalizer: Any, target: Any
@@ -103,7 +108,7 @@ class Loss(Call):
         logits, labels = checks.floats(name, "logits", logits), frameworks.wrap(name, "labels", labels)
         self.name, self.place = name, checks.place(name, target, "logits", logits)
         # A reduced loss is float32 as it is, and the companions give a gradient in the type of the logits.
-        if logits.dtype in dtypes.HALVES and not self.reduced and name == self.rescale.operator:
+        if logits.dtype in dtypes.HALVES and not self.reduced and name == self.operator:
             logits = frameworks.autocast(logits, "float32")
         self.shape, self.dtype = logits.shape, logits.dtype
         self.counted = normalizer is None and reduction == "mean"
@@ -123,23 +128,31 @@ class Loss(Call):
         loss = Output(self.name, logits, self.loss_shape, self.dtype, out, inputs, in_place)
         return loss, loss.address, 0
 
+    def prepare_backward(self, logits: Array) -> None:
+        """Make the residuals that the next `launch` is to write."""
+
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
-        loss, *results = self._loss(inputs, out)
+        loss, losses, reduced = self._loss(inputs, out)
+        if for_backward:
+            self.prepare_backward(inputs[0])
         if self.place is not HOST or under_tracer.get():
             kept = self.keep(inputs[0], (), "float64").contiguous() if for_backward and self.counted else 0
-            self.launch(inputs, (), (*results, kept), ())
+            self.launch(inputs, (), (losses, reduced, kept), ())
             return loss.deliver()
         divisor = ctypes.c_double()
-        results.append(ctypes.addressof(divisor))
-        if for_backward and self.reduced and self.dtype in _EARLY_TYPES:
+        results = losses, reduced, ctypes.addressof(divisor)
+        if for_backward and self.reduced and self.takes_gradient_early and self.dtype in _EARLY_TYPES:
             # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
             # A GPU gains nothing by this: there the passes over memory count, and not the arithmetic.
-            self._early = [Output(self.name, inputs[0], self.shape, self.dtype)]
-            self.launch(inputs, ONE, results, (self._early[0].address,))
+            self.early = [Output(self.name, inputs[0], self.shape, self.dtype)]
+            self.launch(inputs, ONE, results, (self.early[0].address,))
         else:
             self.launch(inputs, (), results, ())
-        self.known_divisor = divisor.value
+        if self.known_divisor is None:
+            self.known_divisor = divisor.value
+        elif isinstance(self.known_divisor, int) and divisor.value:
+            self._correction = self.known_divisor / divisor.value
         return loss.deliver()
 
     def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
@@ -150,23 +163,23 @@ class Loss(Call):
         return dlogits
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
-        if self.residuals:
-            (self.known_divisor,) = self.residuals
-        elif self._early is not None:
-            factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value
-            try:
-                dlogits = self._early.pop()
-            except IndexError:
-                dlogits = None
-            if _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
-                # A second backward pass takes the same two steps, so that it gives the same bits.
-                dlogits = dlogits or self._gradient(1.0, saved())
-                if factor != 1:
-                    rescale = self.place.kernel(self.rescale, self.dtype, self.dtype)
-                    rescale(math.prod(self.shape), factor, dlogits.address)
-                return (dlogits.deliver(),)
+        if self.early is None:
+            if self.counted and self.known_divisor is None and self.residuals:
+                self.known_divisor = self.residuals[-1]
+            return (self._gradient(grad_output, saved()).deliver(),)
+        factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value * self._correction
+        try:
+            dlogits = self.early.pop()
+        except IndexError:
+            dlogits = None
+        if not _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
             del dlogits
-        return (self._gradient(grad_output, saved()).deliver(),)
+            return (self._gradient(factor, saved()).deliver(),)
+        # A second backward pass takes the same two steps, so that it gives the same bits.
+        dlogits = dlogits or self._gradient(1.0, saved())
+        if factor != 1:
+            self.place.kernel(self.rescale, self.dtype, self.dtype)(math.prod(self.shape), factor, dlogits.address)
+        return (dlogits.deliver(),)
 
     def gradient(self, grad_output: Any, inputs: Inputs, out: Any) -> Any:
         """The result of the loss's ``_grad`` companion."""

@@ -20,7 +20,7 @@ ENTRIES = entries(
 
 
 class _CrossEntropy(SigmoidLoss):
-    entries, rescale = ENTRIES, ENTRIES.rescale
+    operator, entries, rescale = "sigmoid_cross_entropy_with_logits", ENTRIES, ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "pos_weight")
 
     def prepare(
@@ -60,8 +60,8 @@ class _CrossEntropy(SigmoidLoss):
         checks.broadcasts(name, "pos_weight", pos_weight, self.shape)
         return [*inputs, pos_weight]
 
-    def own_slots(self, own: Any) -> Slots:
-        return checks.slots(own, self.shape)
+    def own_slots(self, own: Any) -> tuple[Slots, Slots]:
+        return (), checks.slots(own, self.shape)
 
 
 @public

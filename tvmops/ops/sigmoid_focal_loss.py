@@ -38,7 +38,7 @@ ENTRIES = entries(
 
 
 class _Focal(SigmoidLoss):
-    entries, rescale = ENTRIES, ENTRIES.rescale
+    operator, entries, rescale = "sigmoid_focal_loss", ENTRIES, ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "weight")
 
     def prepare(
@@ -63,9 +63,9 @@ class _Focal(SigmoidLoss):
             raise checks.bad_value(name, "weight", f"has shape {weight.shape}", f"({classes},) or ({classes + 1},)")
         return [*inputs, weight]
 
-    def own_slots(self, own: Any) -> Slots:
+    def own_slots(self, own: Any) -> tuple[Slots, Slots]:
         table = (0, 0) if own is None else (own.contiguous(self.precision), own.size)
-        return (min(self.gamma, _LARGEST_GAMMA), *self.alphas, *table)
+        return (min(self.gamma, _LARGEST_GAMMA), *self.alphas, *table), ()
 
 
 @public

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +13,16 @@ from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.call import Inputs
 from tvmops.ops import checks, loss
-from tvmops.ops.loss import DLOGITS, LOSS_RESULTS, MOST_CLASSES
-from tvmops.runtime.places import Address
+from tvmops.ops.loss import DLOGITS, LOSS_RESULTS, MOST_CLASSES, ONE
+from tvmops.runtime.labels import COUNT_LATE
+from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 _SHARED = (
     *sizes("rows classes"),
     *params(Kind.INTEGER, "dense ignore_index label_rules counted"),
     *params(Kind.ARRAY, "logits"),
-    *params(Kind.OPERAND, "labels sample_weight normalizer"),
+    *params(Kind.OPERAND, "labels row_weight sample_weight normalizer"),
 )
 #: From here on, float32 cannot tell neighbouring integers apart.
 _EXACT_INTEGERS = 2**24
@@ -35,6 +37,16 @@ class Entries(NamedTuple):
     rescale: Entry
 
 
+@functools.cache
+def _plain(variant: str) -> str:
+    labels, dash, rest = variant.partition("-")
+    return f"{labels}-plain{dash}{rest}"
+
+
+def _is_single(operand: Slots) -> bool:
+    return not operand or operand[3] == operand[5] == 1
+
+
 def entries(
     operator: str,
     own: tuple[Param, ...],
@@ -42,13 +54,21 @@ def entries(
     wide: tuple[str, ...],
     own_domain: Callable[[str, str], Domain] = lambda *_: {},
 ) -> Entries:
-    """The entries of a loss that has the parameters `own` besides the shared ones."""
+    """The entries of a loss that has the parameters `own` besides the shared ones.
 
-    def domain(precision: str, variant: str) -> Domain:
+    Each variant has a plain one beside it, for calls in which no weight varies along a row.
+    """
+    plain = tuple(map(_plain, variants))
+
+    def domain(end: tuple[Param, ...], precision: str, variant: str) -> Domain:
+        found = dict(own_domain(precision, variant))
+        if variant in plain:
+            names = ["sample_weight", *(one.name for one in (*own, *end) if one.kind is Kind.OPERAND)]
+            found |= {f"{name}.{part}": ((1, 1),) for name in names for part in ("outer", "inner")}
         if variant.startswith("class"):
-            return {"dense": ((0, 0),), "classes": ((0, MOST_CLASSES),), **own_domain(precision, variant)}
+            return {"dense": ((0, 0),), "classes": ((0, MOST_CLASSES),), **found}
         exact = {} if precision == "float64" else {"ignore_index": ((1 - _EXACT_INTEGERS, _EXACT_INTEGERS - 1),)}
-        return {"dense": ((1, 1),), "classes": ((1, 1),), **exact, **own_domain(precision, variant)}
+        return {"dense": ((1, 1),), "classes": ((1, 1),), **exact, **found}
 
     ends = {
         "forward": LOSS_RESULTS,
@@ -56,7 +76,16 @@ def entries(
         "both": (*params(Kind.OPERAND, "grad_scale"), *LOSS_RESULTS, *DLOGITS),
     }
     passes = [
-        Entry(operator, step, (*_SHARED, *own, *end), variants, wide, domain=domain) for step, end in ends.items()
+        Entry(
+            operator,
+            step,
+            (*_SHARED, *own, *end),
+            (*plain, *variants),
+            wide,
+            domain=functools.partial(domain, end),
+            host_variants=plain,
+        )
+        for step, end in ends.items()
     ]
     return Entries._make([*passes, loss.rescaling(operator)])
 
@@ -87,6 +116,7 @@ class SigmoidLoss(loss.Loss):
     """One call of a sigmoid loss."""
 
     entries: Entries
+    takes_gradient_early = True
 
     def check(
         self,
@@ -109,30 +139,42 @@ class SigmoidLoss(loss.Loss):
         wide = self.dense and (labels.dtype == "float64" or abs(self.rules.ignore_index) >= _EXACT_INTEGERS)
         self.precision = "float64" if wide else dtypes.PRECISION[self.dtype]
 
-        self.weight_shape = None
+        self.weighs_rows = False
         if sample_weight is not None:
             sample_weight = checks.operand(name, "sample_weight", sample_weight)
-            if not self.dense and isinstance(sample_weight, Array) and sample_weight.shape == labels.shape:
-                self.weight_shape = (*labels.shape, 1)
-            else:
+            if not self.dense and isinstance(sample_weight, Array):
+                self.weighs_rows = sample_weight.shape in (labels.shape, (*labels.shape, 1))
+            if not self.weighs_rows:
                 checks.broadcasts(name, "sample_weight", sample_weight, self.shape)
         return [logits, labels, 1.0 if sample_weight is None else sample_weight, normalizer]
 
     @abc.abstractmethod
-    def own_slots(self, own: Any) -> Slots:
-        """The slots of the loss's own parameters, given its own input."""
+    def own_slots(self, own: Any) -> tuple[Slots, Slots]:
+        """The slots of the loss's own parameters, given its own input: the others, and then an operand's or none."""
 
     def launch(self, inputs: Inputs, upstream: Slots, results: Sequence[Address], dlogits: Sequence[Address]) -> None:
         entry = self.entries.forward if not dlogits else self.entries.both if results else self.entries.gradient
         logits, labels, sample_weight, normalizer, own = inputs
-        rows, counted = math.prod(labels.shape), self.counted
+        rows, counted = math.prod(labels.shape), int(self.counted)
         if self.known_divisor is not None:
             normalizer, counted = self.known_divisor, False
         elif counted and not self.rules.ignores_any:
             normalizer, counted = rows, False
+        elif counted and self.dense and self.reduced and results and (self.early or not dlogits):
+            # An early gradient assumes that no label is ignored, and is corrected when it is scaled.
+            normalizer, counted = rows, COUNT_LATE
+            self.known_divisor = rows if dlogits else None
         if type(labels) is device.Mirror and not self.dense:
             self._check_range(labels.host)
-        status = self.place.kernel(entry, self.dtype, self.precision, self.variant)(
+        if self.weighs_rows:
+            by_row, by_element = checks.slots(sample_weight, labels.shape, labels.shape), ONE
+        else:
+            by_row, by_element = ONE, checks.slots(sample_weight, self.shape)
+        (own_slots, own_operand), variant = self.own_slots(own), self.variant
+        is_single = _is_single(by_element) and _is_single(own_operand) and _is_single(upstream)
+        if is_single and self.place is HOST and self.precision == dtypes.PRECISION[self.dtype]:
+            variant = _plain(variant)
+        status = self.place.kernel(entry, self.dtype, self.precision, variant)(
             rows,
             1 if self.dense else self.shape[-1],
             self.dense,
@@ -140,9 +182,11 @@ class SigmoidLoss(loss.Loss):
             counted,
             logits.contiguous(),
             *labels.operand(labels.shape),
-            *checks.slots(sample_weight, self.shape, self.weight_shape),
+            *by_row,
+            *by_element,
             *checks.slots(normalizer, (), ()),
-            *self.own_slots(own),
+            *own_slots,
+            *own_operand,
             *upstream,
             *results,
             *dlogits,

@@ -7,27 +7,28 @@ from typing import Any
 from tvmops import frameworks
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
-from tvmops.ops.softmax_loss import SoftmaxLoss, entries
+from tvmops.ops import checks, loss
+from tvmops.ops.softmax_loss import GRADIENT, SoftmaxLoss, entry, smoothing_domain
 from tvmops.runtime.spec import Domain, Kind, params
 
 
 def _domain(_: str, variant: str) -> Domain:
-    dense, unweighted = int(variant == "dense"), {"weight": ((0, 0),)} if variant == "unweighted" else {}
-    return {"dense": ((dense, dense),), "label_smoothing": ((0, 1),), **unweighted}
+    dense = int(variant == "dense")
+    return {"dense": ((dense, dense),), **smoothing_domain(variant)}
 
 
-ENTRIES = entries(
+_BOTH = entry(
     "softmax_cross_entropy",
     (*params(Kind.INTEGER, "dense"), *params(Kind.NUMBER, "label_smoothing"), *params(Kind.ARRAY, "probabilities")),
     ("unweighted", "class", "dense"),
     (),
     _domain,
 )
+ENTRIES = _BOTH, GRADIENT, loss.rescaling("softmax_cross_entropy")
 
 
 class _CrossEntropy(SoftmaxLoss):
-    entry, rescale = ENTRIES
+    operator, entry, rescale = "softmax_cross_entropy", _BOTH, ENTRIES[-1]
 
     def prepare(self, name: str, logits: Any, labels: Any, axis: Any, smoothing: Any, *shared: Any) -> list[Any]:
         self.smoothing = checks.number(name, "label_smoothing", smoothing, 0, 1)

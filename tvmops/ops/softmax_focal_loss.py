@@ -9,7 +9,7 @@ from tvmops import frameworks
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.public import public
 from tvmops.ops import checks
-from tvmops.ops.softmax_loss import SoftmaxLoss, entries
+from tvmops.ops.softmax_loss import GRADIENT, SoftmaxLoss, entry
 from tvmops.runtime.spec import Domain, Kind, params
 
 #: A power multiplies the error of its base by gamma. Above the first, float32 arithmetic would miss the bound.
@@ -20,11 +20,11 @@ def _domain(precision: str, _: str) -> Domain:
     return {"gamma": ((0, _LARGEST_GAMMA[precision]),), "alpha": ((0, 1),)}
 
 
-ENTRIES = entries("softmax_focal_loss", params(Kind.NUMBER, "gamma alpha"), ("class",), ("class",), _domain)
+ENTRIES = entry("softmax_focal_loss", params(Kind.NUMBER, "gamma alpha"), ("class",), ("class",), _domain), GRADIENT
 
 
 class _Focal(SoftmaxLoss):
-    entry, rescale = ENTRIES
+    operator, entry = "softmax_focal_loss", ENTRIES[0]
 
     def prepare(self, name: str, logits: Any, labels: Any, gamma: Any, alpha: Any, *shared: Any) -> list[Any]:
         inputs = self.check(name, logits, labels, -1, *shared)

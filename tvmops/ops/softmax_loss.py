@@ -1,4 +1,4 @@
-"""What the softmax losses share: a class axis, its labels and weights, and one entry for every pass."""
+"""What the softmax losses share: a class axis, its labels and weights, and the statistics that backward reads."""
 
 from __future__ import annotations
 
@@ -11,31 +11,41 @@ from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.call import Inputs
 from tvmops.ops import checks, loss
-from tvmops.runtime.places import Address
+from tvmops.runtime.places import Address, moved
 from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
-_SHARED = (
-    *sizes("outer length inner"),
-    *params(Kind.INTEGER, "ignore_index label_rules counted"),
-    *params(Kind.ARRAY, "logits weight"),
-    *params(Kind.OPERAND, "labels sample_weight normalizer"),
+_AXES, _RULES = sizes("outer length inner"), params(Kind.INTEGER, "ignore_index label_rules")
+_INPUTS = (*params(Kind.ARRAY, "logits weight"), *params(Kind.OPERAND, "labels sample_weight normalizer"))
+_UPSTREAM, _STATISTICS = params(Kind.OPERAND, "grad_output"), params(Kind.ARRAY, "peak peak_slope label_slope")
+_LENGTH: Domain = {"length": ((1, loss.MOST_CLASSES),)}
+
+
+def smoothing_domain(variant: str) -> Domain:
+    """That of the cross-entropy's smoothing and class weights."""
+    return {"label_smoothing": ((0, 1),), **({"weight": ((0, 0),)} if variant == "unweighted" else {})}
+
+
+#: It serves every softmax loss whose forward pass has written the statistics.
+GRADIENT = Entry(
+    "softmax_cross_entropy",
+    "gradient",
+    (*_AXES, *_RULES, *_INPUTS, *params(Kind.NUMBER, "label_smoothing"), *_UPSTREAM, *_STATISTICS, *loss.DLOGITS),
+    ("unweighted", "class"),
+    domain=lambda _, variant: {**_LENGTH, **smoothing_domain(variant)},
 )
 
 
-def entries(
+def entry(
     operator: str,
     own: tuple[Param, ...],
     variants: tuple[str, ...],
     wide: tuple[str, ...],
     own_domain: Callable[[str, str], Domain],
-) -> tuple[Entry, Entry]:
-    """The entries of a loss that has the parameters `own` besides the shared ones."""
-
-    def domain(precision: str, variant: str) -> Domain:
-        return {"length": ((1, loss.MOST_CLASSES),), **own_domain(precision, variant)}
-
-    every = (*_SHARED, *own, *params(Kind.OPERAND, "grad_output"), *loss.LOSS_RESULTS, *loss.DLOGITS)
-    return Entry(operator, "both", every, variants, wide, domain=domain), loss.rescaling(operator)
+) -> Entry:
+    """The entry of a loss that has the parameters `own` besides the shared ones. It leaves out results at address 0."""
+    inputs = (*_AXES, *_RULES, *params(Kind.INTEGER, "counted"), *_INPUTS, *own, *_UPSTREAM)
+    every = (*inputs, *loss.LOSS_RESULTS, *_STATISTICS, *loss.DLOGITS)
+    return Entry(operator, "both", every, variants, wide, domain=lambda *form: {**_LENGTH, **own_domain(*form)})
 
 
 def class_weights(function: str, weight: Any, classes: int) -> Array | None:
@@ -51,7 +61,7 @@ class SoftmaxLoss(loss.Loss):
 
     inputs = ("logits", "labels", "sample_weight", "normalizer", "weight")
     entry: Entry
-    variant = "class"
+    variant, smoothing = "class", 0.0
 
     def check(
         self, name: str, logits: Any, labels: Any, axis: Any, weight: Any, sample_weight: Any, *shared: Any
@@ -69,6 +79,7 @@ class SoftmaxLoss(loss.Loss):
             raise checks.bad_value(name, "logits", f"of shape {shape} has no classes", "at least one")
         self.view = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         self.dense = labels.shape == shape and "dense" in self.entry.variants
+        self.takes_gradient_early = self.dense
         if not self.dense:
             if labels.shape != self.loss_shape:
                 other = f", or {shape} for probabilities" * ("dense" in self.entry.variants)
@@ -83,18 +94,36 @@ class SoftmaxLoss(loss.Loss):
         """The slots of the loss's own parameters."""
         raise NotImplementedError
 
+    def prepare_backward(self, logits: Array) -> None:
+        if not self.dense and self.precision == dtypes.PRECISION[self.dtype]:
+            self.keep(logits, (len(_STATISTICS), *self.loss_shape), self.precision)
+
+    def _statistics(self) -> list[Address]:
+        """Their addresses, or zeros. The other residual is the divisor, which has no axes."""
+        if not (self.residuals and self.residuals[0].shape):
+            return [0] * len(_STATISTICS)
+        start, size = self.residuals[0].contiguous(), self.view[0] * self.view[2] * dtypes.ITEMSIZE[self.precision]
+        return [start, moved(start, size), moved(start, 2 * size)]
+
     def launch(self, inputs: Inputs, upstream: Slots, results: Sequence[Address], dlogits: Sequence[Address]) -> None:
-        logits, labels, sample_weight, normalizer, weight = inputs
+        (logits, labels, sample_weight, normalizer, weight), statistics = inputs, self._statistics()
         if type(labels) is device.Mirror and not self.dense:
             self.rules.check_range(self.name, labels.host, self.view[1] - 1)
-        status = self.place.kernel(self.entry, self.dtype, self.precision, self.variant)(
-            *(*self.view, *self.rules, self.counted),
+        is_known = statistics[0] and not results
+        if is_known:
+            normalizer = normalizer if self.known_divisor is None else self.known_divisor
+            weight = weight if self.smoothing else None
+        given = (
             *(logits.contiguous(), weight.contiguous(self.precision) if weight else 0),
             *(loss.ONE if self.dense else labels.operand(labels.shape)),
             *checks.slots(sample_weight, self.loss_shape),
             *checks.slots(normalizer, (), ()),
-            *self.own_slots(labels),
-            *(*(upstream or loss.ONE), *(results or (0, 0, 0)), *(dlogits or (0,))),
         )
-        if status:
+        if is_known:
+            run = self.place.kernel(GRADIENT, self.dtype, self.precision, "class" if weight else "unweighted")
+            run(*self.view, *self.rules, *given, self.smoothing, *upstream, *statistics, *dlogits)
+        elif self.place.kernel(self.entry, self.dtype, self.precision, self.variant)(
+            *(*self.view, *self.rules, self.counted, *given, *self.own_slots(labels)),
+            *(*(upstream or loss.ONE), *(results or (0, 0, 0)), *statistics, *(dlogits or (0,))),
+        ):
             self.rules.check_range(self.name, labels, self.view[1] - 1)

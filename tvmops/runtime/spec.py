@@ -18,6 +18,7 @@ Kernel = Callable[..., int]
 #: Values for a schedule's knobs, by name. Those left out take the template's defaults.
 Knobs = tuple[tuple[str, int], ...]
 #: For some parameters: the closed intervals of the values that a kernel is right for. An array's can only be 0.
+#: An operand's parts are named as its slots are.
 Domain = Mapping[str, tuple[tuple[float, float], ...]]
 
 
@@ -90,6 +91,8 @@ class Entry:
     intermediate_types: tuple[str, ...] = ()
     #: Whether it serves every operator, and is not one itself.
     is_shared: bool = False
+    #: Those of `variants` that only llvm has. They save arithmetic, and a GPU waits for memory.
+    host_variants: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -111,7 +114,8 @@ class Entry:
         """Every kernel that a call on `target` can ask for."""
         for dtype in self.types if target in self.targets else ():
             precision = dtypes.PRECISION[dtype]
-            yield from (Form(self, dtype, precision, variant) for variant in self.variants)
+            own = (variant for variant in self.variants if target == "llvm" or variant not in self.host_variants)
+            yield from (Form(self, dtype, precision, variant) for variant in own)
             if precision != "float64":
                 yield from (Form(self, dtype, "float64", variant) for variant in self.wide_variants)
 
