@@ -7,6 +7,7 @@ import contextvars
 import functools
 import inspect
 import math
+import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -41,7 +42,9 @@ def _shaped(array: Array) -> Shaped:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
-    return value.item() if hasattr(value, "item") else value
+    value = value.item() if hasattr(value, "item") else value
+    # JSON has no place for a fraction, or for NumPy's long double.
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, int) else value
 
 
 def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload:
@@ -76,6 +79,12 @@ def _is_new(function: Callable[..., Any], workload: Workload, forms: frozenset[F
 
 
 def _add(path: Path, line: str) -> None:
+    try:
+        # One line beyond the reader's limits would make it refuse the whole file.
+        Workload.from_fields(jsonl.parse(line))
+    except BadValueError as error:
+        warnings.warn(f"TVMOPS_RECORD: a call is left out of {path}: {error}", RuntimeWarning, stacklevel=4)
+        return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with jsonl.locked(path) as file:

@@ -7,13 +7,14 @@ import functools
 import hashlib
 import os
 import platform
+import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from tvmops.errors import BadTypeError, BadValueError, SetupError
 from tvmops.runtime import host, manifest
-from tvmops.runtime.buckets import Bucket
+from tvmops.runtime.buckets import PRODUCT, Bucket
 from tvmops.runtime.spec import Form
 
 
@@ -40,6 +41,9 @@ class Bundle:
         """One of its files, checked."""
         path = self.folder / name
         try:
+            # A pipe or a device would never end.
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise BadValueError(f"{path} is not a regular file, and its bundle needs it")
             file = path.open("rb")
         except OSError as error:
             raise BadValueError(f"{path} cannot be read ({error.strerror}), and its bundle needs it") from None
@@ -86,7 +90,11 @@ class _Bundled(NamedTuple):
 
     def function(self) -> tuple[Callable[[bytes], int], ctypes.CDLL]:
         library = self.bundle.libraries[self.choice.file]
-        return library[self.choice.symbol], library
+        try:
+            return library[self.choice.symbol], library
+        except AttributeError:
+            path = self.bundle.folder / self.choice.file
+            raise BadValueError(f"{path} lacks {self.choice.symbol!r}, which its manifest names") from None
 
 
 def _load(path: str | os.PathLike[str]) -> Bundle:
@@ -130,6 +138,9 @@ def find(form: Form, target: str, archs: Sequence[str]) -> list[tuple[Bucket, Co
         if bundle.manifest.target == target and _fits(bundle, form):
             for arch in archs:
                 if choices := bundle.manifest.kernels.get(arch, {}).get(form.name):
+                    if not {each.size for choice in choices for each in choice.bucket} <= {PRODUCT, *form.entry.sizes}:
+                        path = bundle.folder / manifest.NAME
+                        raise BadValueError(f"{path}: a bucket of {form.name} names a size that the kernel lacks")
                     return [(choice.bucket, _Bundled(bundle, choice)) for choice in choices]
     return []
 

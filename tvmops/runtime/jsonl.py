@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import fcntl
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -13,36 +15,103 @@ from typing import IO, Any
 from tvmops.errors import BadValueError
 
 LARGEST_FILE, LONGEST_LINE = 256 << 20, 1 << 20
+#: Far less than would exhaust the stack of whatever prints or writes a value.
+DEEPEST = 32
 
 
-def read_text(path: Path) -> str:
-    """The text of a JSON or JSON Lines file. Bytes that are no text become U+FFFD."""
+def printable(text: str) -> str:
+    """Text from a file, with escapes for what a terminal would obey or could not encode."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _too_large(path: Path, limit: int) -> BadValueError:
+    return BadValueError(f"{path} is too large; expected at most {limit >> 20} MiB")
+
+
+@contextlib.contextmanager
+def _opened(path: Path, limit: int) -> Iterator[IO[str]]:
+    """Bytes that are no text become U+FFFD, and every kind of line ending a newline."""
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1) if not path.is_file() else None
-            if len(data or b"") > LARGEST_FILE or path.stat().st_size > LARGEST_FILE:
-                raise BadValueError(f"{path} is too large; expected at most {LARGEST_FILE >> 20} MiB")
-            data = file.read() if data is None else data
+            if os.fstat(file.fileno()).st_size > limit:
+                raise _too_large(path, limit)
+            with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace") as text:
+                yield text
     except OSError as error:
         raise BadValueError(f"{path} cannot be read: {error.strerror}") from error
-    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a regular file of at most `limit` bytes."""
+    with _opened(path, limit) as file:
+        return file.read(limit)
+
+
+def every_line(path: Path) -> Iterator[str]:
+    """Each line, stripped. Of one that is too long, only as much as `parse` needs to refuse it."""
+    with _opened(path, LARGEST_FILE) as file:
+        total, is_rest = 0, False
+        while piece := file.readline(LONGEST_LINE + 1):
+            # A pipe has no size to check beforehand.
+            if (total := total + len(piece)) > LARGEST_FILE:
+                raise _too_large(path, LARGEST_FILE)
+            is_cut = len(piece) > LONGEST_LINE and not piece.endswith("\n")
+            if not is_rest:
+                # Files that were joined have a byte-order mark where each began.
+                yield piece if is_cut else piece.lstrip("\ufeff").strip()
+            is_rest = is_cut
+
+
+def is_data(text: str) -> bool:
+    """Whether a line is neither blank nor a ``#`` comment."""
+    return bool(text) and not text.startswith("#")
 
 
 def lines(path: Path) -> Iterator[tuple[str, str]]:
-    """The place, for messages, and the text of each line that is neither blank nor a ``#`` comment."""
-    for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
-        # Files that were joined have a byte-order mark where each began.
-        text = line.lstrip("\ufeff").strip()
-        if text and not text.startswith("#"):
-            yield f"{path}:{number}", text
+    """The place, for messages, and the text of each line that `is_data`."""
+    return ((f"{path}:{number}", text) for number, text in enumerate(every_line(path), start=1) if is_data(text))
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {key.strip().lower(): value for key, value in pairs}
     if len(found) < len(pairs):
-        keys = [key.strip().lower() for key, _ in pairs]
-        raise BadValueError(f"{next(key for key in keys if keys.count(key) > 1)!r} is given twice")
+        ((key, _),) = collections.Counter(key.strip().lower() for key, _ in pairs).most_common(1)
+        raise BadValueError(f"{key!r:.40} is given twice")
     return found
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST):
+        nested = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [item for items in nested for item in items]
+    return bool(level)
+
+
+def loads(text: str, lower_keys: bool = False) -> Any:
+    """`json.loads`, which raises only `json.JSONDecodeError` and `BadValueError`."""
+    try:
+        value = json.loads(text, object_pairs_hook=_object if lower_keys else None)
+        # Counting spares nearly every line the walk.
+        if text.count("[") + text.count("{") < DEEPEST or not _is_too_deep(value):
+            return value
+    except (BadValueError, json.JSONDecodeError):
+        raise
+    except ValueError:
+        raise BadValueError("a number has thousands of digits; expected a smaller one") from None
+    except RecursionError:
+        pass
+    raise BadValueError(f"its brackets are nested too deeply; expected at most {DEEPEST} levels")
+
+
+def _advice(text: str, error: json.JSONDecodeError) -> str:
+    if text in ("{", "[") or text.startswith("[{"):
+        return "expected each object whole on a line of its own, and no list around them"
+    if text[: error.pos + 1].rstrip("}] \t").endswith(",") and text[error.pos + 1 :].strip(" \t")[:1] in "}]":
+        return "expected no comma after the last item, or at the end of the line"
+    if text.startswith("{") and not text.endswith("}"):
+        return "expected the line to end with its closing brace: it may have been cut short"
+    return "expected one object on each line"
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -50,12 +119,10 @@ def parse(text: str) -> dict[str, Any]:
     if len(text) > LONGEST_LINE:
         raise BadValueError(f"the line is too long; expected at most {LONGEST_LINE:,} characters")
     try:
-        value = json.loads(text, object_pairs_hook=_object)
-    except BadValueError:
-        raise
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)[:80]
-        raise BadValueError(f"this is not JSON ({cause}); expected one object on each line") from None
+        value = loads(text, lower_keys=True)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadValueError(f"this is not JSON ({cause}); {_advice(text, error)}") from None
     if not isinstance(value, dict):
         raise BadValueError(f"the line holds {value!r:.40}; expected an object in braces")
     return value
@@ -66,7 +133,7 @@ def check_format(given: Any, known: int) -> None:
     if type(given) is not int or given < 1:
         raise BadValueError(f'"format" is {given!r:.40}; expected a whole number from 1 to {known}')
     if given > known:
-        raise BadValueError(f"format {given} is newer than this tvmops reads ({known}); upgrade tvmops")
+        raise BadValueError(f"format {given!s:.20} is newer than this tvmops reads ({known}); upgrade tvmops")
 
 
 @contextlib.contextmanager
@@ -83,11 +150,21 @@ def locked(path: Path) -> Iterator[IO[bytes]]:
 
 
 def append(file: IO[bytes], text: str) -> None:
-    """Add lines to a `locked` file. A last line that was cut short stays apart from them."""
+    """Add lines to a `locked` file, all or none. A last line that was cut short stays apart from them."""
     size = os.fstat(file.fileno()).st_size
     if not json.detect_encoding(os.pread(file.fileno(), 4, 0)).startswith("utf-8"):
         raise BadValueError(f"{file.name} is not UTF-8, so nothing can be added to it; save it as UTF-8")
     unfinished = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
     data = ("\n" * bool(unfinished) + text + "\n").encode()
-    while data:
-        data = data[file.write(data) :]
+    if size + len(data) > LARGEST_FILE:
+        raise BadValueError(
+            f"{file.name} is full, as a file may have at most {LARGEST_FILE >> 20} MiB; "
+            "use another, or shorten a log with tvmops logs prune"
+        )
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            file.truncate(size)
+        raise BadValueError(f"{file.name} cannot be written: {error.strerror}") from error

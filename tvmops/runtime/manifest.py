@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmops.errors import BadValueError
@@ -15,6 +17,10 @@ from tvmops.runtime.spec import Entry
 
 NAME, FORMAT = "manifest.json", 1
 KIND = "tvmops bundle"
+LARGEST = 16 << 20
+#: What names consist of. They are printed, opened and looked up in libraries.
+_WORD = r"[A-Za-z0-9_+!][A-Za-z0-9_+!.-]{0,199}"
+_PATH, _KERNEL = rf"{_WORD}(/{_WORD}){{0,7}}", rf"(?=[^.]+(\.[^.]+){{3}}){_WORD}"
 
 
 class Choice(NamedTuple):
@@ -62,43 +68,89 @@ class Manifest:
         return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1) + "\n"
 
 
-def _choice(fields: dict[str, Any]) -> Choice:
-    return Choice(tuple(Range(*each) for each in fields["bucket"]), fields["knobs"], fields["file"], fields["symbol"])
+def _malformed(what: str, value: Any) -> BadValueError:
+    return BadValueError(f"{what} cannot be {value!r:.60}; build the bundle again")
 
 
-def _parse(text: str) -> Manifest:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadValueError(
-            f"is truncated or is not JSON ({str(error)[:80]}); delete the bundle and build it again"
-        ) from None
-    if not isinstance(fields, dict) or fields.get("kind") != KIND:
-        raise BadValueError("is not the manifest of a tvmops bundle")
+def _typed(what: str, value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise _malformed(what, value)
+    return value
+
+
+def _text(what: str, value: Any, pattern: str = _WORD) -> str:
+    if not re.fullmatch(pattern, _typed(what, value, str)):
+        raise _malformed(what, value)
+    return str(value)
+
+
+def _range(given: Any) -> Range:
+    if [*map(type, _typed("a range", given, list))] not in ([str, int, int], [str, int, type(None)]):
+        raise _malformed("a range", given)
+    return Range(*given)
+
+
+def _choice(given: Any, files: dict[str, str]) -> Choice:
+    if (file := _typed('"file"', _typed("a choice", given, dict).get("file"), str)) not in files:
+        raise BadValueError(f'a kernel is in {file!r:.60}, which "files" lacks; build the bundle again')
+    bucket = tuple(map(_range, _typed('"bucket"', given.get("bucket"), list)))
+    knobs, symbol = _typed('"knobs"', given.get("knobs"), dict), _text('"symbol"', given.get("symbol"), f"({_WORD})?")
+    return Choice(bucket, knobs, file, symbol)
+
+
+def _kernels(given: Any, files: dict[str, str]) -> dict[str, list[Choice]]:
+    found = {}
+    for name, listed in _typed("an architecture's kernels", given, dict).items():
+        choices = [_choice(each, files) for each in _typed(_text("a kernel's name", name, _KERNEL), listed, list)]
+        if not choices or choices[-1].bucket:
+            raise BadValueError(f"{name} lacks a last choice that takes every shape; build the bundle again")
+        found[name] = choices
+    return found
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
     jsonl.check_format(fields.get("format"), FORMAT)
     if fields.pop("checksum", None) != _checksum(fields):
         raise BadValueError("was altered, as it does not match its checksum; build the bundle again")
+    entries, kernels, files = (_typed(f'"{key}"', fields.get(key), dict) for key in ("entries", "kernels", "files"))
+    for name in files:
+        if not re.fullmatch(_PATH, name):
+            raise BadValueError(f"names a file outside its folder, or one that no bundle has: {name!r:.60}")
+    return Manifest(
+        _text('"tvmops"', fields.get("tvmops")),
+        _text('"target"', fields.get("target")),
+        _text('"system"', fields.get("system"), f"({_WORD})?"),
+        entries,
+        {_text("an architecture", arch): _kernels(named, files) for arch, named in kernels.items()},
+        files,
+    )
+
+
+def unchecked(folder: Path) -> dict[str, Any]:
+    """The JSON of the manifest in `folder`, of any format."""
+    path = folder / NAME
+    if not os.path.isfile(path):  # noqa: PTH113
+        hint = "; expected the folder that holds it" if folder.name == NAME else ""
+        raise BadValueError(f"{folder} is not a bundle: it has no {NAME}{hint}")
+    text = jsonl.read_text(path, LARGEST)
     try:
-        kernels = {
-            arch: {name: [*map(_choice, choices)] for name, choices in named.items()}
-            for arch, named in fields["kernels"].items()
-        }
-        files = dict(fields["files"])
-        if any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, files)):
-            raise BadValueError("names a file outside its folder")
-        return Manifest(fields["tvmops"], fields["target"], fields["system"], dict(fields["entries"]), kernels, files)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise BadValueError(f"lacks a part of its format ({error}); build the bundle again") from None
+        fields = jsonl.loads(text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadValueError(
+            f"{path}:{error.lineno}: is truncated or is not JSON ({cause}); delete the bundle and build it again"
+        ) from None
+    except BadValueError as error:
+        raise BadValueError(f"{path}: {error}") from None
+    if not isinstance(fields, dict) or fields.get("kind") != KIND:
+        raise BadValueError(f'{path}: is not the manifest of a tvmops bundle, as it lacks "kind": "{KIND}"')
+    return fields
 
 
 def read(folder: Path) -> Manifest:
     """The manifest of the bundle in `folder`."""
-    path = folder / NAME
-    if not path.is_file():
-        hint = "; expected the folder that holds it" if folder.name == NAME else ""
-        raise BadValueError(f"{folder} is not a bundle: it has no {NAME}{hint}")
-    text = jsonl.read_text(path)
+    fields = unchecked(folder)
     try:
-        return _parse(text)
+        return _manifest(fields)
     except BadValueError as error:
-        raise BadValueError(f"{path}: {error}") from None
+        raise BadValueError(f"{folder / NAME}: {error}") from None

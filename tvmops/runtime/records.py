@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ FORMAT = 1
 TRIALS = ("ok", "wrong", "crash", "hang", "invalid")
 #: What came of timing the best candidates again. Calls use the knobs of the latest that was adopted.
 VERDICTS = ("adopted", "kept")
+_LONGEST_NAME, _MOST_SIZES = 1000, 32
 
 
 class Identity(NamedTuple):
@@ -30,7 +31,14 @@ class Identity(NamedTuple):
     threads: int
 
     def text(self) -> str:
-        return f"{self.model}, {self.target} {self.arch}" + (f", {self.threads} threads" if self.threads else "")
+        threads = f", {self.threads} threads" if self.threads else ""
+        return jsonl.printable(f"{self.model}, {self.target} {self.arch}{threads}")
+
+
+def _timestamp(date: str) -> float:
+    """A date without a zone is in UTC, so that the order of records is the same everywhere."""
+    moment = datetime.fromisoformat(date.upper())
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 class Record(NamedTuple):
@@ -57,7 +65,7 @@ class Record(NamedTuple):
     @property
     def time(self) -> float:
         """`date`, for comparing."""
-        return datetime.fromisoformat(self.date).timestamp()
+        return _timestamp(self.date)
 
     @property
     def ratio(self) -> float:
@@ -72,6 +80,12 @@ class Record(NamedTuple):
 def _get(fields: dict[str, Any], name: str, kind: type, expected: str) -> Any:
     if type(value := fields.get(name)) is not kind:
         raise BadValueError(f'"{name}" is {"missing" if value is None else repr(value)[:40]}; expected {expected}')
+    return value
+
+
+def _name(fields: dict[str, Any], name: str) -> str:
+    if len(value := str(_get(fields, name, str, "a name")).strip()) > _LONGEST_NAME:
+        raise BadValueError(f'"{name}" is {value!r:.40}; expected at most {_LONGEST_NAME} characters')
     return value
 
 
@@ -94,19 +108,21 @@ def parse(text: str) -> Record:
     fields = jsonl.parse(text)
     jsonl.check_format(fields.get("format"), FORMAT)
     device, date = _get(fields, "device", dict, "an object"), _get(fields, "date", str, "a date").strip()
-    target, model, arch = (_get(device, name, str, "a name").strip() for name in ("target", "model", "arch"))
-    kernel, outcome = (_get(fields, name, str, "a name").strip().lower() for name in ("kernel", "outcome"))
+    target, model, arch = (_name(device, name) for name in ("target", "model", "arch"))
+    kernel, outcome = (_name(fields, name).lower() for name in ("kernel", "outcome"))
     if outcome not in (*TRIALS, *VERDICTS):
         raise BadValueError(f'"outcome" is {outcome!r:.40}; expected one of {", ".join((*TRIALS, *VERDICTS))}')
     try:
-        datetime.fromisoformat(date).timestamp()
+        _timestamp(date)
     except (ValueError, OverflowError):
         raise BadValueError(f'"date" is {date!r:.40}; expected one such as 2026-01-31T12:00:00Z') from None
+    if not 1 <= len(sizes := _integers(fields, "sizes")) <= _MOST_SIZES:
+        raise BadValueError(f'"sizes" is {sizes!r:.60}; expected from 1 to {_MOST_SIZES} sizes')
     return Record(
         date,
         Identity(target.lower(), model, arch.lower(), _get(device, "threads", int, "a whole number")),
         kernel,
-        _integers(fields, "sizes"),
+        sizes,
         outcome,
         _seconds(fields, "seconds"),
         _seconds(fields, "default_seconds"),
@@ -118,16 +134,16 @@ def parse(text: str) -> Record:
 
 def scan(path: Path) -> Iterator[tuple[str, Record | None]]:
     """Each line with its record, or with None if it is torn or malformed. One warning tells of those."""
-    problems = []
+    first, count = "", 0
     for place, text in jsonl.lines(path):
         try:
             yield text, parse(text)
         except BadValueError as error:
-            problems.append(f"{place}: {error}")
+            first, count = first or f"{place}: {error}", count + 1
             yield text, None
-    if problems:
-        others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
-        warnings.warn(f"tvmops skips a line of a tuning log{others}: {problems[0]}", RuntimeWarning, stacklevel=2)
+    if count:
+        others = f", and {count - 1} more" if count > 1 else ""
+        warnings.warn(f"tvmops skips a line of a tuning log{others}: {first}", RuntimeWarning, stacklevel=2)
 
 
 def read(paths: Iterable[Path]) -> list[Record]:

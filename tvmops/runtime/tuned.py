@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvmops.errors import BadValueError
 from tvmops.runtime import jit, records
@@ -44,12 +44,17 @@ def declared_now(spec: KernelSpec) -> tuple[Knob, ...]:
     return tracing.knobs(spec)
 
 
+def declared_from_json(rows: Iterable[Sequence[Any]]) -> tuple[Knob, ...]:
+    """A kernel's knobs, from the lists that JSON has made of them."""
+    return tuple(Knob(name, default, tuple(choices), is_width) for name, default, choices, is_width in rows)
+
+
 def _declared(spec: KernelSpec) -> tuple[Knob, ...]:
     """The same through the cache, so that a warm process never imports the compiler."""
     stored = jit.fetch(
         f"{spec.name}.knobs", spec, lambda: json.dumps(declared_now(spec)).encode(), Path.read_bytes, ".json"
     )
-    return tuple(Knob(name, default, tuple(choices), width) for name, default, choices, width in json.loads(stored))
+    return declared_from_json(json.loads(stored))
 
 
 def own_log() -> Path:

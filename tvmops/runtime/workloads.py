@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,10 @@ from tvmops.runtime import jsonl
 FORMAT = 1
 #: How a public function annotates a parameter that takes a list of arrays. One array is ``Any``.
 LIST = "Iterable[Any]"
-MOST_AXES, MOST_ELEMENTS = 32, 1 << 36
+#: The elements are those of one argument, which may be a list of arrays.
+MOST_AXES, MOST_ELEMENTS, MOST_ARRAYS = 32, 1 << 36, 1 << 15
+#: The keys of a line that are not arguments, so no public function can have a parameter of such a name.
+OWN_KEYS = ("format", "call", "gradient", "calls")
 _ARRAY = re.compile(r"(\w+)\s*\[([^\]]*)\]\s*(\.t)?")
 _EXAMPLE = '"float32[64, 80]"'
 
@@ -46,33 +50,49 @@ def arrays_in(value: Any) -> tuple[Shaped, ...]:
 def _shaped(name: str, dtype: str, lengths: str, transposed: str | None) -> Shaped:
     if dtype not in dtypes.ALL:
         raise BadValueError(f"{name} has the type {dtype!r:.40}; expected one of {', '.join(dtypes.ALL)}")
-    parts = [part.strip() for part in lengths.split(",")] if lengths.strip() else []
+    parts = [part.strip() for part in lengths.strip().removesuffix(",").split(",")] if lengths.strip() else []
+    if len(parts) > MOST_AXES:
+        raise BadValueError(f"{name} has {len(parts):,} axes; expected at most {MOST_AXES}")
     # A leading zero is refused, as it shows a thousands separator: [50,000] is not 50 by 0.
     if not all(re.fullmatch(r"0|[1-9](_?[0-9]){0,19}", part) for part in parts):
-        raise BadValueError(f"{name} has the shape [{lengths:.60}]; expected plain whole numbers, as in {_EXAMPLE}")
+        raise BadValueError(f"{name} has the shape {lengths!r:.60}; expected plain whole numbers, as in {_EXAMPLE}")
     shape = tuple(map(int, parts))
-    if len(shape) > MOST_AXES or math.prod(max(length, 1) for length in shape) > MOST_ELEMENTS:
-        raise BadValueError(f"{name} is too large; expected at most {MOST_AXES} axes and {MOST_ELEMENTS:,} elements")
     return Shaped(dtype, shape[::-1] if transposed else shape, bool(transposed))
 
 
-def _decoded(name: str, value: Any) -> Any:
-    if (
-        isinstance(value, list)
-        and all(isinstance(item, str) and _ARRAY.fullmatch(item.strip().lower()) for item in value)
-        and value
-    ):
-        return Several(_decoded(name, item) for item in value)
-    if isinstance(value, list):
-        if not all(isinstance(item, int) for item in value):
-            raise BadValueError(f"{name} is {value!r:.40}; expected whole numbers, or an array such as {_EXAMPLE}")
-        return tuple(value)
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
+def _from_text(name: str, given: str) -> Shaped | float | str:
+    text = given.strip().lower()
     if match := _ARRAY.fullmatch(text):
         return _shaped(name, match[1], match[2], match[3])
-    return float(text) if text in ("inf", "-inf", "nan") else text
+    return float(text) if re.fullmatch(r"[+-]?inf(inity)?|nan", text) else text
+
+
+def _from_list(name: str, given: list[Any]) -> tuple[int, ...] | Several:
+    if len(given) > MOST_ARRAYS:
+        raise BadValueError(f"{name} has {len(given):,} items; expected at most {MOST_ARRAYS:,}")
+    if all(isinstance(item, int) for item in given):
+        return tuple(given)
+    items = (_from_text(name, item) for item in given if isinstance(item, str))
+    if len(arrays := Several(item for item in items if isinstance(item, Shaped))) < len(given):
+        raise BadValueError(f"{name} is {given!r:.40}; expected whole numbers, or arrays such as {_EXAMPLE}")
+    return arrays
+
+
+def _decoded(name: str, value: Any) -> Any:
+    if not re.fullmatch(r"\w{1,64}", name):
+        raise BadValueError(f"a key is {name!r:.40}; expected the name of an argument")
+    if isinstance(value, dict):
+        raise BadValueError(f"{name} is {value!r:.40}; expected a plain value, or an array such as {_EXAMPLE}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise BadValueError(f"{name} has {len(str(abs(value)))} digits; expected a number that fits float64")
+    if isinstance(value, str):
+        value = _from_text(name, value)
+    elif isinstance(value, list):
+        value = _from_list(name, value)
+    # An empty array counts by its other axes, which a result may have.
+    if sum(math.prod(max(length, 1) for length in array.shape) for array in arrays_in(value)) > MOST_ELEMENTS:
+        raise BadValueError(f"{name} is too large; expected at most {MOST_ELEMENTS:,} elements")
+    return value
 
 
 def _encoded(value: Any) -> Any:
@@ -109,17 +129,16 @@ class Workload:
     @staticmethod
     def from_fields(given: dict[str, Any], origin: str = "") -> Workload:
         """Undo `fields`. The errors leave out the place."""
-        rest = dict(given)
-        jsonl.check_format(rest.pop("format", FORMAT), FORMAT)
-        function, gradient, calls = rest.pop("call", None), rest.pop("gradient", True), rest.pop("calls", 1)
+        jsonl.check_format(given.get("format", FORMAT), FORMAT)
+        function, gradient, calls = given.get("call"), given.get("gradient", True), given.get("calls", 1)
         if not isinstance(function, str):
             came = "missing" if function is None else f"{function!r:.40}"
             raise BadValueError(f'"call" is {came}; expected the name of a function, such as "p_norm"')
         if not isinstance(gradient, bool):
             raise BadValueError(f'"gradient" is {gradient!r:.40}; expected true or false')
-        if type(calls) not in (int, float) or not 0 < calls < 1e18:
-            raise BadValueError(f'"calls" is {calls!r:.40}; expected a number above 0')
-        arguments = {name: _decoded(name, value) for name, value in rest.items()}
+        if type(calls) not in (int, float) or not 1e-18 <= calls <= 1e18:
+            raise BadValueError(f'"calls" is {calls!r:.40}; expected a number above 0, from 1e-18 to 1e18')
+        arguments = {name: _decoded(name, value) for name, value in given.items() if name not in OWN_KEYS}
         return Workload(function.strip().lower(), arguments, gradient, calls, origin)
 
 
