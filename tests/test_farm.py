@@ -14,7 +14,7 @@ from helpers import command
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted  # noqa: F401
 from tvmops.runtime import tuned
 from tvmops.runtime.workloads import Workload
-from tvmops.tuning import farm
+from tvmops.tuning import farm, rpc
 from tvmops.tuning.measure import Request
 
 
@@ -44,7 +44,7 @@ def started():
         start("tracker", "--port", str(address[1]))
         for _ in range(2):
             start("worker", "--tracker", "{}:{}".format(*address), "--key", "cpu", "--port", str(free_port()))
-        while farm.connect(address).summary()["queue_info"].get("cpu", {}).get("free") != 2:
+        while rpc.connect(address).summary()["queue_info"].get("cpu", {}).get("free") != 2:
             time.sleep(0.1)
         yield address, processes
     finally:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
-from tvmops.tuning import farm
+from tvmops.tuning import rpc, serving
 
 _LAST_PORT = 65535
 _host_option = click.option(
@@ -60,7 +60,7 @@ def _serve(thread: threading.Thread) -> NoReturn:
 @click.option("--port", type=click.IntRange(1, _LAST_PORT), default=9190, show_default=True)
 def tracker(host: str, port: int) -> None:
     """Run TVM's RPC tracker, which hands a farm's workers to tuning jobs."""
-    farm.require()
+    rpc.require()
     from tvm.rpc.tracker import PopenTrackerServerState
 
     state = _listening(host, f"port {port}", lambda: PopenTrackerServerState(host, port, port + 1, silent=True))
@@ -75,11 +75,11 @@ def tracker(host: str, port: int) -> None:
 @click.option("--port", type=click.IntRange(1, _LAST_PORT), help="[default: the first free one from 9091]")
 def worker(tracker_address: str, key: str, host: str, port: int | None) -> None:
     """Measure kernels on this machine's devices for the jobs of a tracker."""
-    address, key = farm.address(tracker_address), farm.checked_key(key)
-    farm.require()
-    farm.connect(address).close()
+    address, key = rpc.address(tracker_address), rpc.checked_key(key)
+    rpc.require()
+    rpc.connect(address).close()
     ports = (9091, 9190) if port is None else (port, port + 1)
-    state = _listening(host, f"port {port or 'from 9091'}", lambda: farm.serve(host, ports, address, key))
+    state = _listening(host, f"port {port or 'from 9091'}", lambda: serving.serve(host, ports, address, key))
     click.echo(f"The worker listens on {host}:{state.port}, with the key {key}.")
     if _is_loopback(host) and not _is_loopback(address[0]):
         click.echo(

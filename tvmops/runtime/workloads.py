@@ -6,6 +6,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -154,3 +155,9 @@ def read(path: Path) -> list[Workload]:
     if not found:
         raise BadValueError(f"{path} holds no workload; expected a line for each call")
     return list(found.values())
+
+
+def none_selected(listed: Sequence[Workload], operators: Sequence[str], types: Sequence[str]) -> BadValueError:
+    """The error for workloads from files, of which none launches a kernel of these operators and types."""
+    files = ", ".join(dict.fromkeys(workload.origin.rpartition(":")[0] for workload in listed))
+    return BadValueError(f"{files}: no workload calls {', '.join(operators)} on elements of {', '.join(types)}")

@@ -1,134 +1,28 @@
-"""Measure on other machines, through TVM's RPC tracker.
-
-RPC runs whatever it is sent, and has neither passwords nor encryption. Everything here listens where it is told to.
-"""
+"""A job's side of a farm: measure on other machines, through TVM's RPC tracker."""
 
 from __future__ import annotations
 
-import base64
-import contextlib
-import functools
-import importlib.util
 import json
 import math
-import multiprocessing
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvmops
-from tvmops.errors import BadValueError, Error, SetupError
-from tvmops.runtime import jit
+from tvmops.errors import SetupError
 from tvmops.runtime.records import Identity
-from tvmops.runtime.workloads import Workload
+from tvmops.tuning import rpc
 from tvmops.tuning.measure import Request
-from tvmops.tuning.stations import Local, Reply, TaskError
+from tvmops.tuning.stations import Reply, TaskError
 
-_FUNCTION = "tvmops.measure"
 #: The seconds to wait for a free worker, and the workers that one request may lose before it counts as a crash.
 WAIT, _ATTEMPTS = 60.0, 3
-#: A worker that is silent for this long is taken for dead.
-_SILENCE = 900.0
-
-
-def require() -> None:
-    """Raise unless TVM's RPC can be imported."""
-    jit.require_tvm("a farm")
-    if not all(map(importlib.util.find_spec, ("tornado", "psutil", "cloudpickle"))):
-        raise SetupError("a farm needs the packages of TVM's RPC: install tvmops with its extra, tvmops[tune]")
-
-
-def address(text: str) -> tuple[str, int]:
-    """``HOST:PORT`` as a pair."""
-    host, _, port = text.strip().rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise BadValueError(f"the tracker is {text!r}; expected HOST:PORT, such as 127.0.0.1:9190")
-    return host.strip("[]"), int(port)
-
-
-def checked_key(key: str) -> str:
-    """TVM's protocol splits a key at spaces and colons."""
-    if not key or not all(letter.isascii() and (letter.isalnum() or letter in "._-") for letter in key):
-        raise BadValueError(f"the key is {key!r}; expected letters, digits, '.', '_' and '-'")
-    return key
-
-
-def connect(tracker: tuple[str, int]) -> Any:
-    """A session with the tracker. TVM itself would try for a minute before it said that there is none."""
-    from tvm import rpc
-    from tvm.rpc import base
-
-    try:
-        with socket.create_connection(tracker, timeout=10) as trial:
-            trial.sendall(magic := base.RPC_TRACKER_MAGIC.to_bytes(4, "little"))
-            if trial.recv(4) != magic:
-                raise OSError("it answers in another protocol")
-        return rpc.connect_tracker(*tracker)
-    except (OSError, RuntimeError) as error:
-        raise SetupError(
-            f"there is no tracker at {tracker[0]}:{tracker[1]} ({error}); start one: tvmops tracker"
-        ) from None
-
-
-def _encoded(request: Request) -> dict[str, Any]:
-    def text(code: bytes) -> str:
-        return base64.b64encode(code).decode()
-
-    defaults, contenders = {name: text(code) for name, code in request.defaults.items()}, map(text, request.contenders)
-    return request._asdict() | {
-        "workload": request.workload.fields(),
-        "defaults": defaults,
-        "contenders": [*contenders],
-    }
-
-
-def _decoded(fields: dict[str, Any]) -> Request:
-    return Request(**fields)._replace(
-        workload=Workload.from_fields(fields["workload"]),
-        defaults={name: base64.b64decode(text) for name, text in fields["defaults"].items()},
-        contenders=[*map(base64.b64decode, fields["contenders"])],
-    )
-
-
-_station = functools.cache(Local)
-
-
-def _answer(message: str) -> str:
-    """The worker's side. The kernels run in a further process, so a candidate's crash is not the worker's death."""
-    asked = json.loads(message)
-    try:
-        if asked["tvmops"] != tvmops.__version__:
-            raise SetupError(f"it has tvmops {tvmops.__version__}, and the job has {asked['tvmops']}")
-        station = _station(asked["target"])
-        return json.dumps(
-            {"result": station.answer(_decoded(asked["request"])) if "request" in asked else station.identity}
-        )
-    except Error as error:
-        return json.dumps({"error": str(error), "of_task": isinstance(error, TaskError)})
-
-
-def serve(host: str, ports: tuple[int, int], tracker: tuple[str, int], key: str) -> Any:
-    """Start TVM's RPC server as a worker, on a thread of this process."""
-    import tvm_ffi
-    from tvm.rpc import server
-
-    tvm_ffi.register_global_func(_FUNCTION, _answer, override=True)
-    # TVM serves each session in a new process, which finds the function only if it is forked.
-    multiprocessing.set_start_method("fork", force=True)
-    # The tracker would give out the address that it sees, which need not be the one that is listened on.
-    own = None if host in ("", "0.0.0.0", "::") else host
-    serving = server._serving
-
-    def survive(connection: socket.socket, *arguments: Any) -> None:
-        # TVM would stop listening after a session that ends badly, as one does when its job is killed.
-        with contextlib.suppress(RuntimeError), connection:
-            serving(connection, *arguments)
-
-    server._serving = survive
-    return server.PopenRPCServerState(host, *ports, tracker_addr=tracker, key=key, custom_addr=own, silent=True)
+#: A worker is taken for dead if it is silent for these seconds, or busy with one request for those.
+SILENCE, _BUSY = 30.0, 900.0
+#: The bytes a second that a slow network carries. A worker cannot answer before it has the whole question.
+_SLOWEST_NETWORK = 100_000
 
 
 class _LostError(Exception):
@@ -159,12 +53,20 @@ class _Session:
     """One worker, which is ours until this is dropped."""
 
     def __init__(self, tracker: tuple[str, int], key: str, target: str) -> None:
-        self._function = _in_time(10, lambda: connect(tracker).request(key, max_retry=1).get_function(_FUNCTION))
+        self._function = _in_time(10, lambda: rpc.connect(tracker).request(key, max_retry=1).get_function(rpc.FUNCTION))
         self._target = target
 
+    def _send(self, question: dict[str, Any]) -> Any:
+        message = json.dumps(question)
+        return json.loads(str(_in_time(SILENCE + len(message) / _SLOWEST_NETWORK, lambda: self._function(message))))
+
     def ask(self, **asked: Any) -> Any:
-        message = json.dumps({"tvmops": tvmops.__version__, "target": self._target, **asked})
-        answer = json.loads(str(_in_time(_SILENCE, lambda: self._function(message))))
+        deadline = time.monotonic() + _BUSY
+        answer = self._send({"tvmops": tvmops.__version__, "target": self._target, **asked})
+        while "busy" in answer:
+            if time.monotonic() > deadline:
+                raise _LostError(f"no result in {_BUSY:.0f} s")
+            answer = self._send({})
         if "error" in answer:
             raise (TaskError if answer["of_task"] else SetupError)(f"a worker failed: {answer['error']}")
         return answer["result"]
@@ -199,7 +101,7 @@ class Farm:
         deadline, lost = time.monotonic() + WAIT, ""
         while True:
             try:
-                tracker = connect(self._tracker)
+                tracker = rpc.connect(self._tracker)
                 for _ in range(_in_time(10, tracker.summary)["queue_info"].get(self._key, {}).get("free", 0)):
                     self._take()
             except _LostError as error:
@@ -224,7 +126,7 @@ class Farm:
 
         def work(session: _Session, number: int) -> None:
             try:
-                done.put((session, number, Reply(*session.ask(request=_encoded(requests[number])))))
+                done.put((session, number, Reply(*session.ask(request=rpc.encoded(requests[number])))))
             except Exception as error:
                 done.put((session, number, error))
 

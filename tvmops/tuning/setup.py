@@ -15,7 +15,7 @@ from tvmops.ops import checks
 from tvmops.runtime import jit, kernels, records, tuned, workloads
 from tvmops.runtime.records import Identity
 from tvmops.runtime.spec import TARGETS
-from tvmops.tuning import batch, farm, search, tasks
+from tvmops.tuning import batch, farm, rpc, search, tasks
 from tvmops.tuning.builders import Builders
 from tvmops.tuning.job import Job
 from tvmops.tuning.lab import Lab
@@ -52,8 +52,9 @@ class Wanted(NamedTuple):
         listed = [workload for path in files for workload in workloads.read(path)]
         listed = listed or tasks.of_benchmarks(operators, types, target, suite.CUDA_ROWS if target == "cuda" else 1)
         if not (found := tasks.find(replay.select(listed, operators, types, target), target)):
-            source = "no workload" if files else "no benchmark"
-            raise BadValueError(f"{source} calls {', '.join(operators)} on elements of {', '.join(types)}")
+            if files:
+                raise workloads.none_selected(listed, operators, types)
+            raise BadValueError(f"no benchmark calls {', '.join(operators)} on elements of {', '.join(types)}")
         return Wanted(found, target, trials, seed)
 
 
@@ -92,8 +93,8 @@ def tune(
         if tracker is None or key is None:
             stations = Local(wanted.target)
         else:
-            farm.require()
-            stations = farm.Farm(farm.address(tracker), farm.checked_key(key), wanted.target, progress.say)
+            rpc.require()
+            stations = farm.Farm(rpc.address(tracker), rpc.checked_key(key), wanted.target, progress.say)
         stack.callback(stations.close)
         progress.say(f"Tuning {len(wanted.tasks)} kernels on {stations.identity.text()}, into {log}.")
         others = [path for path in (*tuned.shipped_logs(), *tuned.user_logs()) if path.is_file()]
