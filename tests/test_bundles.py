@@ -20,6 +20,7 @@ from emulator.driver import Emulator
 from helpers import ROOT, assert_accurate, command, normal, python, require_program
 from tvmops import dtypes, ops
 from tvmops.aot import build, folder, selection
+from tvmops.aot.contents import prefix
 from tvmops.cli import common
 from tvmops.evaluation import replay, suite
 from tvmops.evaluation.suite import Case
@@ -135,7 +136,7 @@ def test_the_loader_picks_the_best_architecture_or_refuses(tmp_path, random, wit
         tvmops.load_bundle(tmp_path / "b")
         form = next(ops.catalogue()["label_smooth"].entries[0].forms("llvm"))
         _, code = bundles.find(form, "llvm", tvmops.runtime.llvm.CPU.archs)[-1]
-        assert code.choice.symbol == f"{build.prefix(KernelSpec(*form, 'llvm', best))}_run"
+        assert code.choice.symbol == f"{prefix(KernelSpec(*form, 'llvm', best))}_run"
         assert_accurate("label_smooth", Case((normal(random, 9, 31),), {}))
     monkeypatch.setattr(host, "architectures", lambda: ["x86-64"])
     with pytest.raises(tvmops.Error, match=r"holds code for x86-64-v2, x86-64-v3, and this CPU runs only x86-64;"):

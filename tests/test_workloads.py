@@ -88,7 +88,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     ("line", "cause"),
     [
         ('{"call": "p_norm", "x": "float32[3]"', "this is not JSON"),
-        ("[" * 50_000, "this is not JSON"),
+        ("[" * 50_000, "nested too deeply"),
         ("[]", "expected an object"),
         ('{"x": "float32[3]"}', '"call" is missing'),
         ('{"call": "norm"}', "expected one of clip_by_global_norm_"),

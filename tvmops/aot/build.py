@@ -8,20 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import tvmops
+from tvmops.aot.contents import Contents, prefix
 from tvmops.runtime import artifact, cache, host, llvm, manifest
 from tvmops.runtime.artifact import Artifact
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.manifest import Choice, Manifest
-from tvmops.runtime.spec import Form, KernelSpec
+from tvmops.runtime.spec import KernelSpec
 
-#: By architecture and form: the kernel of each bucket.
-Contents = Mapping[str, Mapping[Form, list[tuple[Bucket, KernelSpec]]]]
 LIBRARY = "libtvmops.dylib" if platform.system() == "Darwin" else "libtvmops.so"
-
-
-def prefix(spec: KernelSpec) -> str:
-    """What the symbols of a CPU kernel begin with, so that many kernels fit one library."""
-    return f"tvmops_k{hashlib.sha256(repr((spec.name, spec.knobs)).encode()).hexdigest()[:12]}"
 
 
 def _object(spec: KernelSpec) -> bytes:
@@ -49,7 +43,7 @@ def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, byte
     parts = {prefix(spec): code.split(b"\0", 1) for spec, code in compiled.items() if spec.arch in own}
     plans = entry.PREAMBLE + "".join(source.decode() for source, _ in parts.values())
     files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()}
-    files["library.c"] = c_library.source(own, plans, prefix)
+    files["library.c"] = c_library.source(own, plans)
     files |= {f"{name}.o": kernels for name, (_, kernels) in parts.items()}
     # The library's threads outlive a call, so dlclose must leave its code in place.
     on_linux = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,nodelete"]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from tvmops.aot import c_header, interface
+from tvmops.aot.contents import Contents, prefix
 from tvmops.aot.interface import Function
 from tvmops.runtime.buckets import PRODUCT, Bucket
-from tvmops.runtime.spec import Form, KernelSpec, Kind
+from tvmops.runtime.spec import Form, Kind
 
-_Kernels = Mapping[str, Mapping[Form, list[tuple[Bucket, KernelSpec]]]]
 _MEMBERS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.ARRAY: "const void *"}
 
 _FUNCTION = """
@@ -75,7 +75,7 @@ def _in_bucket(bucket: Bucket) -> Iterator[str]:
         yield f"{value} >= {start}" + ("" if stop is None else f" && {value} < {stop}")
 
 
-def _variant(form: Form, kernels: _Kernels, prefix: Callable[[KernelSpec], str]) -> Iterator[str]:
+def _variant(form: Form, kernels: Contents) -> Iterator[str]:
     yield f"  if ({_all(_in_domain(form))}) {{"
     yield f"    if (!({_all(_well_formed(form))})) return TVMOPS_BAD_ARGUMENT;"
     for number, forms in enumerate(kernels.values()):
@@ -86,20 +86,20 @@ def _variant(form: Form, kernels: _Kernels, prefix: Callable[[KernelSpec], str])
     yield "  }"
 
 
-def _function(function: Function, kernels: _Kernels, prefix: Callable[[KernelSpec], str]) -> str:
+def _function(function: Function, kernels: Contents) -> str:
     params, (run, workspace) = function.entry.params, c_header.prototypes(function)
     return _FUNCTION.format(
         name=function.name,
         members=" ".join(f"{_MEMBERS.get(param.kind, 'tvmops_operand ')}{param.name};" for param in params),
         sizes=", ".join(f"f->{name}" for name in function.entry.sizes),
-        variants="\n".join(line for form in function.variants for line in _variant(form, kernels, prefix)),
+        variants="\n".join(line for form in function.variants for line in _variant(form, kernels)),
         run=run,
         workspace=workspace,
         arguments=", ".join(param.name for param in params),
     )
 
 
-def source(kernels: _Kernels, plans: str, prefix: Callable[[KernelSpec], str]) -> str:
+def source(kernels: Contents, plans: str) -> str:
     """The C source of the library for one family of CPUs, around the source of its kernels' `plans`."""
     levels = (arch.partition("-v")[2] or "1" for arch in kernels)
     functions = interface.functions(form for forms in kernels.values() for form in forms)
@@ -110,6 +110,6 @@ def source(kernels: _Kernels, plans: str, prefix: Callable[[KernelSpec], str]) -
             f"static const int levels[] = {{{', '.join(levels)}}};",
             "static const char *const names[] = {" + ", ".join(f'"{arch}"' for arch in kernels) + "};",
             Path(__file__).with_name("library.h").read_text(),
-            *(_function(function, kernels, prefix) for function in functions),
+            *(_function(function, kernels) for function in functions),
         ]
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import os
 import shutil
 import signal
@@ -12,17 +11,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tvmops.errors import BadValueError
-from tvmops.runtime import jsonl, manifest
+from tvmops.runtime import manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def _bundled_files(folder: Path) -> set[Path]:
     """What an earlier build put there. Its files may be damaged, since building again is how that is mended."""
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        fields = json.loads(jsonl.read_text(folder / manifest.NAME))
-        if fields["kind"] == manifest.KIND:
-            return {Path(name) for name in (manifest.NAME, *fields["files"])}
+    with contextlib.suppress(BadValueError, TypeError, KeyError):
+        return {Path(name) for name in (manifest.NAME, *manifest.unchecked(folder)["files"])}
     return set()
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
-from tvmops import dtypes, ops
+from tvmops import ops
 from tvmops.errors import BadValueError
 from tvmops.evaluation import replay
 from tvmops.frameworks import device
 from tvmops.runtime import buckets, host, tuned
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.spec import Form, KernelSpec
-from tvmops.runtime.workloads import Workload
+from tvmops.runtime.workloads import Workload, none_selected
 
 _DEFAULTS = {
     "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4"),
@@ -85,8 +85,7 @@ def for_workloads(
         for form, sizes in replay.rehearse(workload, target, backward_passes=2):
             found.setdefault(form, []).append(dict(sizes))
     if not found:
-        limits = "" if set(types) == set(dtypes.FLOATS) else f" in {', '.join(types)}"
-        raise BadValueError(f"no workload calls {', '.join(operators)}{limits}")
+        raise none_selected(workloads, operators, types)
     return {form: found.get(form) for form in _with_shared(found, target)}
 
 

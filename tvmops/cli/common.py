@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tvmops import dtypes, ops
+from tvmops.runtime import jsonl
 from tvmops.runtime.spec import TARGETS
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int 
     columns = [Column(header, justify="left" if n < left else "right") for n, header in enumerate(headers)]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(jsonl.printable, row))
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
 
 

@@ -10,15 +10,12 @@ import click
 from tvmops import ops
 from tvmops.cli import common
 from tvmops.errors import BadValueError
-from tvmops.runtime import jit, records, tuned
+from tvmops.runtime import jit, jsonl, records, tuned
 from tvmops.runtime.records import Record
 from tvmops.runtime.spec import KernelSpec
 from tvmops.tuning import logbook
 from tvmops.tuning.progress import duration
-
-
-def _sizes(record: Record) -> str:
-    return "×".join(map(str, record.sizes.values()))
+from tvmops.tuning.tasks import sizes_text
 
 
 def _row(found: list[Record]) -> list[str]:
@@ -28,7 +25,7 @@ def _row(found: list[Record]) -> list[str]:
     best = best or min(trials, key=lambda record: record.ratio)
     failed = sum(record.outcome != "ok" for record in trials)
     times = map(duration, (best.default_seconds, best.seconds))
-    return [best.kernel, _sizes(best), state, str(len(trials)), str(failed), *times, f"{1 / best.ratio:.2f}×"]
+    return [best.kernel, sizes_text(best.sizes), state, str(len(trials)), str(failed), *times, f"{1 / best.ratio:.2f}×"]
 
 
 def _fits(record: Record) -> bool:
@@ -57,9 +54,7 @@ def show(files: tuple[Path, ...], plot_file: Path | None) -> None:
         common.check_plot(plot_file)
     paths = list(files) or [*tuned.user_logs(), *tuned.shipped_logs()]
     devices: dict[records.Identity, dict[object, list[Record]]] = {}
-    for path in paths:
-        logbook.require_log(path)
-    for record in records.read(paths):
+    for record in logbook.read_logs(paths):
         devices.setdefault(record.device, {}).setdefault((record.kernel, record.bucket), []).append(record)
     searches = {}
     for device, groups in devices.items():
@@ -70,7 +65,8 @@ def show(files: tuple[Path, ...], plot_file: Path | None) -> None:
         for found in groups.values():
             trials = [record for record in found if record.outcome in records.TRIALS]
             if any(record.default_seconds for record in trials):
-                searches[f"{trials[0].kernel}\n{_sizes(trials[0])} on {device.model[:40]}"] = trials
+                title = trials[0].kernel[:80], f"{sizes_text(trials[0].sizes)[:60]} on {device.model[:40]}"
+                searches["\n".join(map(jsonl.printable, title))] = trials
     click.echo(f"{'From' if devices else 'There is no record in'} {', '.join(map(str, paths)) or 'any log'}.")
     if not files:
         click.echo(f"Your own log is {tuned.own_log()}.")
@@ -79,6 +75,9 @@ def show(files: tuple[Path, ...], plot_file: Path | None) -> None:
             raise click.ClickException("there is nothing to plot: these logs hold no timed trial")
         from tvmops.tuning import plot
 
+        if len(searches) > plot.MOST_PANELS:
+            click.echo(f"The plot has the {plot.MOST_PANELS} searches with the most trials, of {len(searches)}.")
+            searches = dict(sorted(searches.items(), key=lambda item: -len(item[1]))[: plot.MOST_PANELS])
         plot.draw(searches, plot_file)
 
 

@@ -13,7 +13,7 @@ from tvmops.cli import common
 from tvmops.runtime import jit, tuned
 from tvmops.tuning import setup
 from tvmops.tuning.progress import duration
-from tvmops.tuning.tasks import Outcome
+from tvmops.tuning.tasks import Outcome, sizes_text
 
 time_limit_option = click.option(
     "--time-limit",
@@ -28,7 +28,7 @@ def report(outcomes: Sequence[Outcome]) -> None:
     rows = [
         (
             outcome.kernel,
-            "×".join(map(str, outcome.sizes.values())),
+            sizes_text(outcome.sizes),
             "adopted" if outcome.adopted else "kept" if outcome.knobs else "default",
             str(outcome.trials),
             *map(duration, (outcome.default_seconds, outcome.seconds)),

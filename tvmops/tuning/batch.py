@@ -20,6 +20,7 @@ from tvmops.runtime.records import Identity, Record
 from tvmops.runtime.spec import Form, Knobs
 from tvmops.runtime.tuned import Knob
 from tvmops.runtime.workloads import Workload
+from tvmops.tuning import files
 from tvmops.tuning import tasks as tuning_tasks
 from tvmops.tuning.supply import Supply
 from tvmops.tuning.tasks import Task
@@ -43,7 +44,7 @@ def write(
     path: Path, tasks: Sequence[Task], supply: Supply, device: Identity, trials: int, history: Sequence[Record]
 ) -> int:
     """Build about `trials` candidates that `history` lacks, evenly over the tasks, and count them."""
-    wanted = [(form, ()) for task in tasks for use in task.uses for form in use.forms]
+    wanted: list[tuple[Form, Knobs]] = [(form, ()) for task in tasks for use in task.uses for form in use.forms]
     listed = {}
     for number, task in enumerate(tasks):
         task.declared = supply.declared(task.form)
@@ -51,21 +52,17 @@ def write(
         current, count = supply.current(task, ()), (trials + number) // len(tasks)
         candidates = [knobs for knobs in supply.propose(task, count, history) if knobs != current]
         listed[task.text()] = {"declared": task.declared, "current": current, "candidates": candidates}
-        wanted += [(task.form, knobs) for knobs in (current, *candidates)]  # type: ignore[misc]
+        wanted += [(task.form, knobs) for knobs in (current, *candidates)]
     workloads = {use.workload.line(): use.workload.fields() for task in tasks for use in task.uses}
     index = {"tvmops": tvmops.__version__, "target": device.target, "arch": device.arch, "tasks": listed}
-    partial, wanted = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial"), list(dict.fromkeys(wanted))
-    try:
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_INDEX, json.dumps({**index, "workloads": [*workloads.values()]}, indent=1))
-            for (form, knobs), code in zip(wanted, supply.build(wanted), strict=True):
-                if isinstance(code, bytes):
-                    archive.writestr(_member(form, knobs), code)
-                elif not knobs:
-                    raise SetupError(f"{form.name} could not be built: {code}")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    wanted = list(dict.fromkeys(wanted))
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_INDEX, json.dumps({**index, "workloads": [*workloads.values()]}, indent=1))
+        for (form, knobs), code in zip(wanted, supply.build(wanted), strict=True):
+            if isinstance(code, bytes):
+                archive.writestr(_member(form, knobs), code)
+            elif not knobs:
+                raise SetupError(f"{form.name} could not be built: {code}")
     return sum(len(each["candidates"]) for each in listed.values())
 
 
@@ -96,7 +93,7 @@ class Batch:
 
     def declared(self, form: Form) -> tuple[Knob, ...]:
         listed = next(self._listed[task.text()] for task in self.tasks if task.form == form)
-        return tuple(Knob(name, default, tuple(choices), width) for name, default, choices, width in listed["declared"])
+        return tuned.declared_from_json(listed["declared"])
 
     def current(self, task: Task, logged: Sequence[Record]) -> Knobs:
         adopted = [tuned.fit(task.declared, record.knobs) for record in task.records if record.outcome == "adopted"]

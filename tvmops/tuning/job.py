@@ -42,7 +42,8 @@ class Job:
             task.records = [record for record in own if tuned.fit(task.declared, record.knobs) is not None]
 
     def _give_up(self, task: Task, cause: object) -> None:
-        self._failures.append(f"{task.text()}: {cause}")
+        origin = task.uses[0].workload.origin
+        self._failures.append(f"{task.text()}{f' of {origin}' if origin else ''}: {cause}")
         self._lab.progress.say(f"Left out {self._failures[-1]}")
 
     def _weigh(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvmops.errors import Error, SetupError
+from tvmops.runtime import jsonl
 from tvmops.runtime.records import Record
 from tvmops.runtime.spec import Form, Knobs
 from tvmops.tuning import logbook, verdict
@@ -46,7 +47,9 @@ class Lab:
         seconds = default and default * verdict.ratio(times[-1], times[0])
         seconds, default = (value and float(f"{value:.4g}") for value in (seconds, default))
         where = self.stations.identity, task.form.name, task.sizes
-        workload = task.uses[0].workload.fields()
+        # A list of very many arrays would take the record past the longest line that can be read.
+        call = task.uses[0].workload
+        workload = call.fields() if len(call.line()) <= jsonl.LONGEST_LINE // 2 else {}
         record = Record(logbook.now(), *where, outcome, seconds, default, task.in_full(knobs), workload, detail)
         logbook.append(self._log, [record.line()])
         self.logged.append(record)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from tvmops.errors import BadValueError
 from tvmops.runtime import jsonl, records
 from tvmops.runtime.records import Record
+from tvmops.tuning import files
 
 
 def now() -> str:
@@ -25,11 +25,17 @@ def _is_torn(text: str) -> bool:
     return begins.startswith(text) or (text.startswith(begins) and text.count("{") > text.count("}"))
 
 
-def require_log(path: Path) -> None:
-    """Raise if the file holds something else, which writing to it would damage."""
-    texts = [text for _, text in jsonl.lines(path)]
-    if not (any('"outcome"' in text.lower() for text in texts) or all(map(_is_torn, texts))):
+def scan_log(path: Path) -> dict[str, Record | None]:
+    """The record of each distinct line. Raises if the file holds something else, which writing to it would damage."""
+    scanned = dict(records.scan(path))
+    if not (any('"outcome"' in text.lower() for text in scanned) or all(map(_is_torn, scanned))):
         raise BadValueError(f"{path} holds something other than tuning records; expected a log, or a new file")
+    return scanned
+
+
+def read_logs(paths: Iterable[Path]) -> list[Record]:
+    """The records of files that must be logs, the oldest first."""
+    return sorted((record for path in paths for record in scan_log(path).values() if record), key=lambda r: r.time)
 
 
 def open_log(path: Path) -> list[Record]:
@@ -39,8 +45,7 @@ def open_log(path: Path) -> list[Record]:
         path.open("ab").close()
     except OSError as error:
         raise BadValueError(f"{path} cannot be written: {error.strerror}") from error
-    require_log(path)
-    return records.read([path])
+    return read_logs([path])
 
 
 def append(path: Path, lines: Sequence[str]) -> None:
@@ -56,8 +61,7 @@ def merge(sources: Iterable[Path], into: Path) -> int:
     """Append the records that `into` lacks, and count them."""
     found: dict[str, str] = {}
     for source in sources:
-        require_log(source)
-        found |= {record.line(): text for text, record in records.scan(source) if record}
+        found |= {record.line(): text for text, record in scan_log(source).items() if record}
     present = {record.line() for record in open_log(into)}
     new = [text for line, text in found.items() if line not in present]
     append(into, new)
@@ -75,29 +79,23 @@ def prune(path: Path, fits: Callable[[Record], bool]) -> tuple[int, int]:
 
     Torn records go too. Other lines that are not records stay, and so do verdicts that do not fit this release.
     """
-    require_log(path)
-    path = path.resolve()
+    if not path.is_file():
+        raise BadValueError(f"{path} is not a file; expected a tuning log")
     with jsonl.locked(path):
-        scanned = dict(records.scan(path))
-        found = {text: record for text, record in scanned.items() if record}
-        verdicts = {id(record): record for record in found.values() if record.outcome in records.VERDICTS}
-        unfit = {key for key, record in verdicts.items() if not fits(record)}
-        keep = unfit | {id(record) for record in winners(verdicts[key] for key in verdicts if key not in unfit)}
-        kept, dropped = [], 0
-        for line in jsonl.read_text(path).splitlines():
-            record = found.get(text := line.lstrip("\ufeff").strip())
-            if id(record) not in keep if record else text in scanned and _is_torn(text):
-                dropped += 1
-            elif line.strip():
-                kept.append(line)
-        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in kept)
-                file.flush()
-                os.fsync(file.fileno())
-            shutil.copymode(path, partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        scanned = scan_log(path)
+        if any(len(text) > jsonl.LONGEST_LINE for text in scanned):
+            raise BadValueError(f"{path} has a line that is too long to be copied; delete that line first")
+        verdicts = {text: r for text, r in scanned.items() if r and r.outcome in records.VERDICTS}
+        fitting = {text: record for text, record in verdicts.items() if fits(record)}
+        best = {id(record) for record in winners(fitting.values())}
+        keep = {text for text, record in verdicts.items() if text not in fitting or id(record) in best}
+        # A lone brace begins a record that an editor has spread over several lines.
+        drop = {text for text, record in scanned.items() if record or (_is_torn(text) and text != "{")} - keep
+        dropped = 0
+        with files.replacing(path.resolve()) as file:
+            for text in filter(None, jsonl.every_line(path)):
+                if text in drop:
+                    dropped += 1
+                else:
+                    file.write(f"{text}\n".encode())
     return len(keep), dropped

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from tvmops.runtime.records import Record
 
-_COLUMNS = 3
+_COLUMNS, MOST_PANELS = 3, 60
 
 
 def draw(searches: Mapping[str, Sequence[Record]], path: Path) -> None:

@@ -5,22 +5,34 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tvmops import dtypes
+from tvmops.errors import SetupError
 from tvmops.evaluation import replay, suite
 from tvmops.evaluation.accuracy import Band
 from tvmops.evaluation.replay import Replay
 from tvmops.evaluation.suite import Values, stored
 from tvmops.frameworks.array import Array
 from tvmops.runtime.places import Place
-from tvmops.runtime.workloads import Shaped, Workload
+from tvmops.runtime.workloads import Shaped, Workload, arrays_in
 
 #: The bound of a long product allows for the worst inputs. On random ones it would let a block of terms go missing.
 _LOOSEST = 1e-5
+
+
+def _require_memory(workload: Workload) -> None:
+    """The system would grant the memory, and kill some process once it is filled."""
+    arrays = [array for value in workload.arguments.values() for array in arrays_in(value)]
+    # At the least there are both sets of values, and one of them again in float64 for the reference.
+    needed = sum(math.prod(array.shape) * (2 * dtypes.ITEMSIZE[array.dtype] + 8) for array in arrays)
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise SetupError(f"checking it needs at least {needed / 1e9:.0f} GB, and the machine has {memory / 1e9:.0f}")
 
 
 class Problem:
@@ -31,6 +43,7 @@ class Problem:
     """
 
     def __init__(self, workload: Workload, place: Place) -> None:
+        _require_memory(workload)
         operator, function = replay.resolve(workload)
         parameters = inspect.signature(function).parameters
         # A weight or a normalizer of 0 would make every result 0, and the check empty.

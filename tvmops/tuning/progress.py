@@ -5,6 +5,7 @@ from __future__ import annotations
 from rich import progress
 from rich.console import Console
 
+from tvmops.runtime import jsonl
 from tvmops.runtime.records import TRIALS, Record
 from tvmops.tuning.tasks import Task
 
@@ -16,13 +17,9 @@ def duration(seconds: float | None) -> str:
     """A time, for people."""
     if seconds is None:
         return "?"
-    return (
-        f"{seconds * 1e6:.3g} µs"
-        if seconds < 9.995e-4
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds < 0.9995
-        else f"{seconds:.3g} s"
-    )
+    if seconds < 9.995e-4:
+        return f"{seconds * 1e6:.3g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
 class Progress:
@@ -39,7 +36,7 @@ class Progress:
         self._row, self._done = self._bar.add_task("", total=None), 0
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(jsonl.printable(text), soft_wrap=True)
 
     def begin(self, trials: int | None, done: int) -> None:
         """The search starts, with `done` of its trials in the log."""

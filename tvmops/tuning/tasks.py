@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,11 @@ from tvmops.runtime.workloads import Several, Shaped, Workload
 
 #: A winner is timed on this many of a task's workloads, spread over their sizes.
 _MOST_USES = 4
+
+
+def sizes_text(sizes: Mapping[str, int]) -> str:
+    """A launch's sizes, for people."""
+    return "×".join(map(str, sizes.values()))
 
 
 class Use(NamedTuple):
@@ -66,7 +71,7 @@ class Task:
         return [record for record in self.records if record.outcome in TRIALS]
 
     def text(self) -> str:
-        return f"{self.form.name} {'×'.join(map(str, self.sizes.values()))}"
+        return f"{self.form.name} {sizes_text(self.sizes)}"
 
     def owns(self, record: Record, device: Identity) -> bool:
         """Whether `record` is a measurement of this task on `device`."""
