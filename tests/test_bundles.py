@@ -83,6 +83,7 @@ except tvmops.Error as error:
 """
 
 
+@pytest.mark.slow
 def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path):
     command("compile", "--dtype", "float32", "--arch", HOST, "-o", tmp_path / "bundle")
     venv.create(tmp_path / "venv", symlinks=True)
@@ -268,6 +269,7 @@ def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, i
             assert_accurate("label_smooth", Case((normal(random, 33, 71),), {}), target="cuda")
 
 
+@pytest.mark.slow
 def test_the_kit_runs_in_an_empty_environment(tmp_path):
     only, release = ["--only", "label_smooth", "--dtype", "float32"], "{}.{}".format(*sys.version_info)
     pack = [ROOT / "tools/kit/pack.py", tmp_path / "kit.tar.xz", "--python", release, "--trials", "0"]

@@ -17,6 +17,8 @@ from tvmops.runtime.workloads import Workload
 from tvmops.tuning import farm, rpc
 from tvmops.tuning.measure import Request
 
+pytestmark = pytest.mark.slow
+
 
 def free_port():
     with socket.socket() as listener:
@@ -91,3 +93,17 @@ def test_a_missing_tracker_or_worker_is_named(started, calls, monkeypatch):  # n
     assert "no worker with the key gpu" in command(*tune, "{}:{}".format(*started[0]), status=1)
     assert "there is no tracker at" in command(*tune, f"127.0.0.1:{free_port()}", status=1)
     assert "cannot listen on" in command("tracker", "--port", started[0][1], status=1)
+
+
+def test_a_silent_worker_is_given_up_and_a_busy_one_is_not(started, monkeypatch):
+    address, (_, *workers) = started
+    said, code = [], planted(RIGHT)
+    asked = Request(Workload.from_fields(CALL), "llvm", KERNEL, {"size": 100_000}, {KERNEL: code}, [code], 2)
+    slow = asked._replace(contenders=[planted(f"static int calls; if (!calls++) sleep(8); {RIGHT}")])
+    with contextlib.closing(farm.Farm(address, "cpu", "llvm", said.append)) as stations:
+        monkeypatch.setattr(farm, "SILENCE", 3 * rpc.HEARTBEAT)
+        for session in psutil.Process(workers[0].pid).children():
+            session.suspend()
+        assert [reply.outcome for _, reply in stations.run([slow, asked])] == ["ok", "ok"]
+        assert stations.count == 1
+    assert sum("A worker was lost (no answer in" in text for text in said) == 1

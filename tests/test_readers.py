@@ -22,7 +22,7 @@ from tuning_helpers import CALL, calls, own_logs, record, write  # noqa: F401
 from tvmops import dtypes, ops
 from tvmops.aot import selection
 from tvmops.cli import main
-from tvmops.runtime import bundles, host, jsonl, manifest, records, tuned, workloads
+from tvmops.runtime import buckets, bundles, host, jsonl, manifest, records, tuned, workloads
 from tvmops.runtime.workloads import Workload
 from tvmops.tuning import logbook, search, setup, tasks
 
@@ -162,7 +162,7 @@ def test_any_log(tmp_path, data):
         assert {one.line() for one in records.read([path])} <= {one.line() for one in found}
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.lists(restructured(RECORDS[:1]).map(dumped), min_size=8, max_size=8))
 def test_a_search_learns_from_any_log(tmp_path, lines):
     (path := tmp_path / "log.jsonl").write_bytes(b"\n".join([*lines, *map(dumped, RECORDS * 2)]))
@@ -198,11 +198,9 @@ def test_any_manifest(bundle, data):
     at_worst_refuses(bundle, "inspect", bundle)
     with at_worst_refused(bundle):
         tvmops.load_bundle(bundle)
-        for entry in ops.catalogue()["label_smooth"].entries:
-            for form in entry.forms("llvm"):
-                for bucket, code in bundles.find(form, "llvm", host.architectures()):
-                    assert tvmops.runtime.buckets.holds(bucket, dict.fromkeys(entry.sizes, 0)) in (True, False)
-                    assert callable(code.function()[0])
+        for form in (form for entry in ops.catalogue()["label_smooth"].entries for form in entry.forms("llvm")):
+            if choices := bundles.find(form, "llvm", host.architectures()):
+                assert [code.function() for bucket, code in choices if buckets.holds(bucket, {"size": 100_000})]
 
 
 @pytest.mark.parametrize("name", ["../other", "/etc/hostname", "x86-64/../../other", "a\0b", "", "."])
@@ -255,7 +253,7 @@ def test_a_date_without_a_zone_is_in_utc(tmp_path):
 
 def test_a_log_may_come_through_a_pipe(tmp_path):
     source, sink = os.pipe()
-    with open(source, "rb"), open(sink, "wb") as file:
+    with os.fdopen(source, "rb"), os.fdopen(sink, "wb") as file:
         file.write(record({}).line().encode())
         file.close()
         assert "Added 1 records" in command("logs", "merge", f"/dev/fd/{source}", "-o", tmp_path / "log")

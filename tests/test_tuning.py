@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import math
+import os
 import re
 import signal
 import subprocess
@@ -22,7 +23,7 @@ from tvmops import ops
 from tvmops.errors import SetupError
 from tvmops.evaluation import replay, suite
 from tvmops.frameworks.recording import describe
-from tvmops.runtime import artifact, host, places, records, tuned
+from tvmops.runtime import artifact, host, jsonl, places, records, tuned, workloads
 from tvmops.runtime.spec import KernelSpec
 from tvmops.runtime.workloads import Workload
 from tvmops.tuning import job, measure, search, stations, tasks, verdict
@@ -62,6 +63,7 @@ def run_job(supply, station, log, given=(CALL,), trials=None, seconds=math.inf):
         return Job(tasks.find(map(Workload.from_fields, given), "llvm"), lab).run(trials, seconds)
 
 
+@pytest.mark.slow
 def test_a_wrong_or_crashing_candidate_cannot_win(tmp_path, monkeypatch):
     monkeypatch.setattr(stations, "PATIENCE", 2)
     bodies = {
@@ -87,6 +89,29 @@ def test_a_wrong_or_crashing_candidate_cannot_win(tmp_path, monkeypatch):
 def test_a_wrong_default_ends_the_job(tmp_path):
     with pytest.raises(tvmops.Error, match="the default kernels are wrong on this device"):
         run_job(Planted(planted(RIGHT), default=planted("")), Local("llvm"), tmp_path / "log")
+
+
+def test_a_workload_beyond_the_machine_s_memory_is_left_out_by_its_line(calls, monkeypatch):  # noqa: F811
+    class Here(Scripted):
+        def run(self, requests, end=None):
+            with pytest.raises(SetupError) as raised:
+                measure.cost(*requests)
+            raise stations.TaskError(raised.value)
+
+    lab = Lab(Planted(default=b"old"), Here(None), calls.with_name("log"), Progress(False))
+    monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 100}.get)
+    monkeypatch.setattr(measure, "_problems", {})
+    with pytest.raises(tvmops.Error, match=f"of {calls}:1: checking it needs at least"):
+        Job(tasks.find(workloads.read(calls), "llvm"), lab).run(1)
+
+
+def test_a_record_of_the_longest_workload_can_be_read(tmp_path):
+    (task,) = tasks.find([Workload.from_fields(CALL)], "llvm")
+    longest = Workload.from_fields({"call": "global_norm", "arrays": ["bfloat16[2, 2, 2, 2, 2, 200]"] * 32_765})
+    assert jsonl.LONGEST_LINE - 100 < len(longest.line()) <= jsonl.LONGEST_LINE
+    task.uses[0] = task.uses[0]._replace(workload=longest)
+    Lab(None, Scripted(None), tmp_path / "log", Progress(False)).record(task, (), "kept", [[1.0]])
+    assert outcomes(tmp_path / "log") == ["kept"]
 
 
 class Scripted:
@@ -253,6 +278,7 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+@pytest.mark.slow
 def test_the_same_command_resumes(calls, stop):  # noqa: F811
     log = write(calls.with_name("log"))
     arguments = ["tune", "--workloads", calls, "--log", log, "--trials", "12"]
@@ -275,6 +301,7 @@ def test_the_same_command_resumes(calls, stop):  # noqa: F811
     assert last.outcome in records.VERDICTS
 
 
+@pytest.mark.slow
 def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F811
     batch, log, arch = tmp_path / "batch.zip", tmp_path / "measured.jsonl", host.architectures()[-1]
     assert "Built 3 candidates" in command(

@@ -64,13 +64,25 @@ def test_knobs_that_do_not_fit_are_passed_over_and_kept():
         (record({"map_vectors": "4"}, day=2).line(), "expected whole numbers"),
         (record(FOUR, day=32).line(), '"date" is'),
         (record(FOUR, day=2, seconds=-1).line(), "expected a time above 0"),
+        (record(FOUR, day=2, target="cpu").line(), "expected one of llvm"),
     ],
-    ids=["torn", "newer", "text", "date", "time"],
+    ids=["torn", "newer", "text", "date", "time", "target"],
 )
 def test_a_bad_line_is_skipped_with_a_warning(line, cause):
     write(tuned.own_log(), line, record(ONE))
     with pytest.warns(RuntimeWarning, match=f"tuning.jsonl:1: .*{cause}"):
         assert knobs_at() == ONE
+
+
+@pytest.mark.filterwarnings("error:tvmops")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_logs_as_people_save_them(encoding, newline):
+    line = json.dumps(json.loads(record(ONE).line()), sort_keys=True)
+    for word in ("adopted", "llvm", "map_vectors", "kernel", KERNEL):
+        line = line.replace(word, word.upper())
+    write(tuned.own_log()).write_text(f"# Mine\n\n  {line}\t\n\n", encoding, newline=newline)
+    assert knobs_at() == ONE
 
 
 def test_a_warm_process_takes_tuned_knobs_without_the_compiler():

@@ -88,11 +88,15 @@ def _modules() -> Iterator[ModuleType]:
 
 
 def _command(name: str, command: click.Command) -> Iterator[str]:
-    yield f"{name} requires ({', '.join(p.opts[-1] for p in command.params if p.required)})"
     arguments = [p for p in command.params if isinstance(p, click.Argument)]
+    flags = {
+        p: [f"argument {arguments.index(p)}"] if p in arguments else [*p.opts, *p.secondary_opts]
+        for p in command.params
+    }
+    yield f"{name} requires ({', '.join(flags[p][0] for p in command.params if p.required)})"
     for p in command.params:
         described = p.to_info_dict()
-        for flag in [f"argument {arguments.index(p)}"] if p in arguments else [*p.opts, *p.secondary_opts]:
+        for flag in flags[p]:
             yield f"{name} takes {flag}{' as a switch' if described.get('is_flag') else ''}"
             if p.multiple or p.nargs == -1:
                 yield f"{name} takes {flag} many times"

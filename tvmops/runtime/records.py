@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tvmops.errors import BadValueError
 from tvmops.runtime import buckets, jsonl
+from tvmops.runtime.spec import TARGETS
 
 FORMAT = 1
 #: What came of trying a candidate.
@@ -89,6 +90,12 @@ def _name(fields: dict[str, Any], name: str) -> str:
     return value
 
 
+def _word(fields: dict[str, Any], name: str, choices: tuple[str, ...]) -> str:
+    if (value := _name(fields, name).lower()) not in choices:
+        raise BadValueError(f'"{name}" is {value!r:.40}; expected one of {", ".join(choices)}')
+    return value
+
+
 def _integers(fields: dict[str, Any], name: str) -> dict[str, int]:
     given = _get(fields, name, dict, "an object")
     if not all(type(value) is int and 0 <= value < 2**63 for value in given.values()):
@@ -108,10 +115,8 @@ def parse(text: str) -> Record:
     fields = jsonl.parse(text)
     jsonl.check_format(fields.get("format"), FORMAT)
     device, date = _get(fields, "device", dict, "an object"), _get(fields, "date", str, "a date").strip()
-    target, model, arch = (_name(device, name) for name in ("target", "model", "arch"))
-    kernel, outcome = (_name(fields, name).lower() for name in ("kernel", "outcome"))
-    if outcome not in (*TRIALS, *VERDICTS):
-        raise BadValueError(f'"outcome" is {outcome!r:.40}; expected one of {", ".join((*TRIALS, *VERDICTS))}')
+    target, model, arch = _word(device, "target", TARGETS), _name(device, "model"), _name(device, "arch").lower()
+    kernel, outcome = _name(fields, "kernel").lower(), _word(fields, "outcome", (*TRIALS, *VERDICTS))
     try:
         _timestamp(date)
     except (ValueError, OverflowError):
@@ -120,7 +125,7 @@ def parse(text: str) -> Record:
         raise BadValueError(f'"sizes" is {sizes!r:.60}; expected from 1 to {_MOST_SIZES} sizes')
     return Record(
         date,
-        Identity(target.lower(), model, arch.lower(), _get(device, "threads", int, "a whole number")),
+        Identity(target, model, arch, _get(device, "threads", int, "a whole number")),
         kernel,
         sizes,
         outcome,

@@ -32,7 +32,7 @@ def _require_memory(workload: Workload) -> None:
     # At the least there are both sets of values, and one of them again in float64 for the reference.
     needed = sum(math.prod(array.shape) * (2 * dtypes.ITEMSIZE[array.dtype] + 8) for array in arrays)
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise SetupError(f"checking it needs at least {needed / 1e9:.0f} GB, and the machine has {memory / 1e9:.0f}")
+        raise SetupError(f"checking it needs at least {needed / 1e9:.3g} GB, and there are {memory / 1e9:.3g} GB")
 
 
 class Problem:
