@@ -162,6 +162,18 @@ def test_any_log(tmp_path, data):
         assert {one.line() for one in records.read([path])} <= {one.line() for one in found}
 
 
+def test_every_value_in_every_place_of_a_record(tmp_path):
+    fields, lines = copy.deepcopy(RECORDS[-1]), []
+    for holder, key in list(slots(fields)):
+        before = holder[key]
+        for holder[key] in (None, True, [], {}, *NUMBERS, *WORDS, *RAW):
+            lines.append(dumped(fields))
+        holder[key] = before
+    (log := tmp_path / "log").write_bytes(b"\n".join(lines))
+    for arguments in (("show", log), ("merge", log), ("prune", log), ("show",)):
+        assert_plain(command("logs", *arguments))
+
+
 @settings(max_examples=15)
 @given(st.lists(restructured(RECORDS[:1]).map(dumped), min_size=8, max_size=8))
 def test_a_search_learns_from_any_log(tmp_path, lines):

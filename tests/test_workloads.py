@@ -26,6 +26,7 @@ print(weights.grad.sum().item())
 """
 
 
+@pytest.mark.slow
 def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
     calls, bundle = tmp_path / "new folder" / "calls.jsonl", tmp_path / "bundle"
     result = python(TRAINING, TVMOPS_RECORD=calls).stdout

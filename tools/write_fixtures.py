@@ -122,6 +122,7 @@ def interface() -> list[str]:
     for entry in (*(entry for each in ops.catalogue().values() for entry in each.entries), *device.ENTRIES):
         listed = ", ".join(f"{'size' if p.is_size else p.kind.name.lower()} {p.name}" for p in entry.params)
         found.append(f"entry {entry.name}({listed})")
+        found += [f"entry {entry.name} has the variant {variant}" for variant in entry.variants]
     found += [f"operand type {name} = {code}" for name, code in dtypes.CODE.items()]
     return list(dict.fromkeys(found))
 
