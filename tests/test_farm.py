@@ -14,8 +14,10 @@ from helpers import command
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted  # noqa: F401
 from tvmops.runtime import tuned
 from tvmops.runtime.workloads import Workload
-from tvmops.tuning import farm
+from tvmops.tuning import farm, rpc
 from tvmops.tuning.measure import Request
+
+pytestmark = pytest.mark.slow
 
 
 def free_port():
@@ -44,7 +46,7 @@ def started():
         start("tracker", "--port", str(address[1]))
         for _ in range(2):
             start("worker", "--tracker", "{}:{}".format(*address), "--key", "cpu", "--port", str(free_port()))
-        while farm.connect(address).summary()["queue_info"].get("cpu", {}).get("free") != 2:
+        while rpc.connect(address).summary()["queue_info"].get("cpu", {}).get("free") != 2:
             time.sleep(0.1)
         yield address, processes
     finally:
@@ -91,3 +93,17 @@ def test_a_missing_tracker_or_worker_is_named(started, calls, monkeypatch):  # n
     assert "no worker with the key gpu" in command(*tune, "{}:{}".format(*started[0]), status=1)
     assert "there is no tracker at" in command(*tune, f"127.0.0.1:{free_port()}", status=1)
     assert "cannot listen on" in command("tracker", "--port", started[0][1], status=1)
+
+
+def test_a_silent_worker_is_given_up_and_a_busy_one_is_not(started, monkeypatch):
+    address, (_, *workers) = started
+    said, code = [], planted(RIGHT)
+    asked = Request(Workload.from_fields(CALL), "llvm", KERNEL, {"size": 100_000}, {KERNEL: code}, [code], 2)
+    slow = asked._replace(contenders=[planted(f"static int calls; if (!calls++) sleep(8); {RIGHT}")])
+    with contextlib.closing(farm.Farm(address, "cpu", "llvm", said.append)) as stations:
+        monkeypatch.setattr(farm, "SILENCE", 3 * rpc.HEARTBEAT)
+        for session in psutil.Process(workers[0].pid).children():
+            session.suspend()
+        assert [reply.outcome for _, reply in stations.run([slow, asked])] == ["ok", "ok"]
+        assert stations.count == 1
+    assert sum("A worker was lost (no answer in" in text for text in said) == 1

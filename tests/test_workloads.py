@@ -26,6 +26,7 @@ print(weights.grad.sum().item())
 """
 
 
+@pytest.mark.slow
 def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
     calls, bundle = tmp_path / "new folder" / "calls.jsonl", tmp_path / "bundle"
     result = python(TRAINING, TVMOPS_RECORD=calls).stdout
@@ -88,7 +89,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     ("line", "cause"),
     [
         ('{"call": "p_norm", "x": "float32[3]"', "this is not JSON"),
-        ("[" * 50_000, "this is not JSON"),
+        ("[" * 50_000, "nested too deeply"),
         ("[]", "expected an object"),
         ('{"x": "float32[3]"}', '"call" is missing'),
         ('{"call": "norm"}', "expected one of clip_by_global_norm_"),
