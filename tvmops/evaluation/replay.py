@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
+import mmap
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -124,10 +127,10 @@ class Replay:
     def _put(self, value: Any) -> Any:
         return put(self._place, value) if isinstance(value, np.ndarray) else value
 
-    def run(self, backward_passes: int = 1) -> list[Array | None]:
+    def run(self, backward_passes: int = 1, keep_inputs: bool = True) -> list[Array | None]:
         """The function's results, and then the arrays that it has changed or the gradients of a backward pass."""
         if self.function.__name__.endswith("_"):
-            changed = [self._put(values.copy("K")) for values in self.values[self._first]]
+            changed = [self._put(values.copy("K") if keep_inputs else values) for values in self.values[self._first]]
             return [self.function(**self._arguments | {self._first: changed}), *changed]
         returned = self.function(**self._arguments)
         if not self.has_backward:
@@ -152,10 +155,17 @@ class Launched(NamedTuple):
         return Launched(form, dict(zip(form.entry.sizes, slots[isinstance(slots[0], Stream) :], strict=False)))
 
 
+#: Linux's MAP_NORESERVE, without which it refuses a mapping that is larger than the machine's memory.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_MOST_LAUNCHES = 1_000_000
+
+
 def _blank(name: str, array: Shaped) -> Values:
     # Pages of zeros that nothing touches take no memory. An upstream gradient of 1 would skip a kernel.
     order = "F" if array.transposed else "C"
-    values: Values = np.zeros(array.shape, dtypes.NUMPY[array.dtype], order)  # type: ignore[call-overload]
+    size = math.prod(array.shape) * dtypes.ITEMSIZE[array.dtype]
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE) if size > 1 << 26 else bytearray(size)
+    values: Values = np.ndarray(array.shape, dtypes.NUMPY[array.dtype], pages, order=order)  # type: ignore[arg-type]
     if name == "grad_output" and not array.shape:
         values[...] = 2
     return values
@@ -167,6 +177,8 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
 
     def supply(form: Form, _: kernels.Device) -> Kernel:
         def kernel(*slots: Any) -> int:
+            if len(launched) >= _MOST_LAUNCHES:
+                raise BadValueError(f"the call is too large; expected at most {_MOST_LAUNCHES:,} launches")
             launched.append(Launched.of(form, slots))
             return 0
 
@@ -175,10 +187,15 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
     place = f"{workload.origin}: " if workload.origin else ""
     try:
         with kernels.intercepted(supply):
-            Replay(workload, places.HOST if target == "llvm" else places.Nowhere(target), _blank).run(backward_passes)
+            Replay(workload, places.HOST if target == "llvm" else places.Nowhere(target), _blank).run(
+                backward_passes, keep_inputs=False
+            )
     except (BadTypeError, BadValueError) as error:
         raise type(error)(f"{place}{error}") from None
-    except MemoryError:
+    except (MemoryError, OverflowError, OSError, ValueError) as error:
+        # NumPy's way to say that a result's size exceeds an address.
+        if isinstance(error, ValueError) and "too big" not in str(error):
+            raise
         raise BadValueError(f"{place}the arrays are larger than this machine's memory; expected smaller ones") from None
     return launched
 
