@@ -1,14 +1,18 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: run test lint bench bench-tuning kit
+.PHONY: run test test-slow lint bench bench-drop-ins bench-scaling bench-tuning kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
 	.venv-run/bin/tvmops bench --dtype float32 --quick --no-torch
 
 test: .venv/ready
-	.venv/bin/python -m pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/ready-frameworks
+	$(PYTEST) -m slow
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -19,8 +23,8 @@ bench: .venv/ready
 	mkdir -p build
 	.venv/bin/tvmops bench --torch --json build/bench.json --plot build/bench.png
 
-bench-tuning: .venv/ready
-	.venv/bin/python tools/bench_tuning.py
+bench-drop-ins bench-scaling bench-tuning: .venv/ready
+	.venv/bin/python tools/$(subst -,_,$@).py
 
 kit: .venv/ready
 	.venv/bin/python tools/kit/pack.py build/tvmops-kit.tar.xz
@@ -28,6 +32,10 @@ kit: .venv/ready
 .venv-run/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-run
 	.venv-run/bin/python -m pip install --quiet --editable ".[toolchain]"
+	touch $@
+
+.venv/ready-frameworks: .venv/ready
+	.venv/bin/python -m pip install --quiet --editable ".[dev,dev-frameworks]"
 	touch $@
 
 .venv/ready: pyproject.toml

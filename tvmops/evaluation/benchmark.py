@@ -52,8 +52,9 @@ class Result(NamedTuple):
         return float(getattr(self.timings[self.peer(measure)], measure) / getattr(self.timings[OURS], measure))
 
 
-def _problem(operator: str, workload: Benchmark, quick: bool, rows: int = 1, target: str = "llvm") -> Problem:
-    random, shape = np.random.default_rng(0), (rows * workload.shape[0], *workload.shape[1:])
+def problem_of(operator: str, workload: Benchmark, quick: bool, rows: float = 1, target: str = "llvm") -> Problem:
+    """A workload's arguments, with `rows` times its rows."""
+    random, shape = np.random.default_rng(0), (round(rows * workload.shape[0]), *workload.shape[1:])
     if quick:
         shape = (max(min(shape[0], workload.quick_rows or _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
     made = workload.make(random, shape)
@@ -98,7 +99,7 @@ def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
 def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
     """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
     workload, rig = suite.load(operator).benchmarks[number], rigs.rig(target, with_torch)
-    problem = _problem(operator, workload, quick, rig.rows, target)
+    problem = problem_of(operator, workload, quick, rig.rows, target)
     field = rig.contenders(problem)
     _check_agreement(workload, field)
 

@@ -20,6 +20,8 @@ def draw(results: list[Result], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     if required := [result.aims[0] for result in results if result.aims]:
         axes.scatter(required, rows, marker="|", color="#e8a33d", label="required")
+        goals = [result.aims[1] for result in results if result.aims]
+        axes.scatter(goals, rows, marker="|", color="#b03030", label="goal")
         axes.legend(loc="upper right")
     axes.invert_yaxis()
     axes.margins(x=0.15, y=0.01)

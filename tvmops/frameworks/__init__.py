@@ -123,7 +123,9 @@ def run(call: Call, inputs: Inputs, out: Any) -> Any:
             break
     else:
         return call.forward(inputs, out)
-    refuse_tracked(call.name, call.inputs[call.differentiable :], inputs[call.differentiable :])
+    for value in inputs[call.differentiable :]:
+        if isinstance(value, Array) and value.tracked:
+            refuse_tracked(call.name, call.inputs[call.differentiable :], inputs[call.differentiable :])
     if out is not None:
         raise BadValueError(f"{call.name}: out was given while an input requires a gradient; expected no out")
     if (record := getattr(inputs[0].framework, "record", None)) is None:

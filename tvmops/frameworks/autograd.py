@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from tvmops.errors import BadValueError
-from tvmops.frameworks import is_tensor, wrap
+from tvmops.frameworks import wrap
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs
 from tvmops.frameworks.public import is_watched_by_dynamo
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_Tensor, _grad_enabled = torch.Tensor, torch.is_grad_enabled
+_dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 
 
 def _unseen(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
@@ -33,11 +34,11 @@ def _unchanged(call: Call, name: str, held: Any, before: tuple[Any, ...]) -> Arr
     return array
 
 
-def _drop_copies(others: Inputs) -> None:
+def _without_copies(value: Any) -> Any:
     """The inputs that are not tensors live as long as the graph, and their converted copies should not."""
-    for value in others:
-        if isinstance(value, Array):
-            value.drop_copies()
+    if isinstance(value, Array):
+        value.drop_copies()
+    return value
 
 
 class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
@@ -53,22 +54,32 @@ class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
         raise BadValueError(f"{ctx.operator}: a second derivative was asked for; only the first is provided")
 
 
+def _upstream(call: Call, tensor: Any) -> Any:
+    if call.takes_number:
+        return 0.0 if tensor._is_zerotensor() else tensor.item()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor._is_zerotensor():
+        tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand_as(tensor)
+    return wrap(call.name, "the upstream gradient", tensor)
+
+
 class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
     """Takes ``(call, inputs)``, then the tensors behind the differentiable inputs."""
 
     @staticmethod
     def forward(ctx: Any, job: tuple[Call, Inputs], *_: Any) -> Any:
         call, inputs = job
-        ctx.call, ctx.others = call, ()
-        if call.reads_inputs:
-            others, held = list(inputs), [None] * len(inputs)
-            for number, value in enumerate(inputs):
-                if isinstance(value, Array) and is_tensor(value):
-                    others[number], held[number] = (value.shape, value.dtype, value.place.device), value.owner
-            ctx.others = others
-            ctx.save_for_backward(*held)
-        result = call.forward(inputs, None, True)
-        _drop_copies(ctx.others)
+        result, others, held = call.forward(inputs, None, True), [], []
+        for value in inputs if call.reads_inputs else ():
+            if isinstance(value, Array) and isinstance(value.owner, _Tensor):
+                others.append((value.shape, value.dtype, value.place.device))
+                held.append(value.owner)
+            else:
+                others.append(_without_copies(value))
+                held.append(None)
+        ctx.kept = call, others
+        ctx.save_for_backward(*held)
         return result
 
     @staticmethod
@@ -78,27 +89,27 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             return _unseen(ctx, grad_output)
         if _dispatch_modes():
             with torch.utils._python_dispatch._disable_current_modes():
-                return TvmopsFunction.gradients(ctx, grad_output)
-        return TvmopsFunction.gradients(ctx, grad_output)
-
-    @staticmethod
-    def gradients(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
-        call, saved = ctx.call, ctx.saved_tensors
-        if grad_output.layout is not torch.strided:
-            grad_output = grad_output.to_dense()
-        elif grad_output._is_zerotensor():
-            grad_output = torch.zeros((), dtype=grad_output.dtype, device=grad_output.device).expand_as(grad_output)
+                return TvmopsFunction.backward(ctx, grad_output)
+        (call, others), saved = ctx.kept, ctx.saved_tensors
 
         def inputs() -> Inputs:
-            triples = zip(call.inputs, saved, ctx.others, strict=True)
+            triples = zip(call.inputs, saved, others, strict=True)
             return [other if held is None else _unchanged(call, name, held, other) for name, held, other in triples]
 
-        gradients = call.backward(
-            wrap(call.name, "the upstream gradient", grad_output), inputs, ctx.needs_input_grad[1:]
-        )
-        _drop_copies(ctx.others)
-        if torch.is_grad_enabled():
+        gradients = call.backward(_upstream(call, grad_output), inputs, ctx.needs_input_grad[1:])
+        for other in others:
+            _without_copies(other)
+        if _grad_enabled():
             gradients = [
                 g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
             ]
         return None, *gradients
+
+
+#: The Python part of ``apply`` only serves ``torch.func``, whose tensors are refused before they get here.
+_plain_apply = super(torch.autograd.Function, TvmopsFunction).apply
+
+
+def apply(*arguments: Any) -> Any:
+    """`TvmopsFunction.apply`, some microseconds sooner."""
+    return (TvmopsFunction.apply if _has_transforms() else _plain_apply)(*arguments)

@@ -39,6 +39,8 @@ class Call(abc.ABC):
     differentiable = 1
     #: Whether `backward` reads the inputs.
     reads_inputs = True
+    #: Whether `backward` would rather have its upstream gradient, which is one value on the host, as a float.
+    takes_number = False
     #: What the forward pass has left for `backward`, which must also work without them.
     residuals: tuple[Array, ...] = ()
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import inspect
 import math
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadValueError
 from tvmops.frameworks.array import Array, row_major
+from tvmops.frameworks.call import under_tracer
 from tvmops.runtime import jsonl, kernels
 from tvmops.runtime.spec import Form, Kernel
 from tvmops.runtime.workloads import LIST, Several, Shaped, Workload
@@ -56,7 +58,8 @@ def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload
             continue
         if function.__annotations__[name] == LIST:
             listed = [value] if frameworks.is_array(value) else value
-            arguments[name] = Several(_shaped(frameworks.wrap(function.__name__, name, one)) for one in listed)
+            arrays = [frameworks.wrap(function.__name__, name, one) for one in listed]
+            arguments[name], gradient = Several(map(_shaped, arrays)), any(array.tracked for array in arrays)
         elif function.__annotations__[name] == "Any" and not (value is None or type(value) in (int, float)):
             array = frameworks.wrap(function.__name__, name, value)
             arguments[name] = _shaped(array)._replace(dtype=converted.get(id(value), array.dtype))
@@ -118,12 +121,13 @@ def recorded(function: Callable[P, T]) -> Callable[P, T]:
             bound = signature.bind(*arguments, **options)
         except TypeError:
             return function(*arguments, **options)
-        # The call would use up a generator.
-        bound.arguments |= {name: list(value) for name, value in bound.arguments.items() if isinstance(value, Iterator)}
         result = function(*bound.args, **bound.kwargs)
         workload = describe(function, bound.arguments)
         if _is_new(function, workload, frozenset(forms)):
             _add(path, workload.line())
+            if workload.gradient and under_tracer.get():
+                # A traced loss takes no gradient in its forward pass, and so runs the kernel of a call without one.
+                _add(path, dataclasses.replace(workload, gradient=False).line())
         return result
 
     @functools.wraps(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from typing import Any, cast
@@ -14,7 +15,7 @@ from torch.autograd import forward_ad
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks import autograd
-from tvmops.frameworks.array import Array, Framework, Shape
+from tvmops.frameworks.array import Array, Framework, Shape, row_major
 from tvmops.frameworks.call import Call, Inputs, Traced
 from tvmops.frameworks.device import DeviceArray
 from tvmops.runtime import cuda, pool
@@ -26,6 +27,8 @@ _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST = ("float32", *dtypes.HALVES)
 _CPU = torch.device("cpu")
+# The allocator of PyTorch's compiled code skips the dispatcher, and takes a sixth of the time of ``torch.empty``.
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _grad_enabled = torch.is_grad_enabled
 _tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 
@@ -76,22 +79,24 @@ def wrap(tensor: Any) -> Array:
     if _dispatch_modes():
         raise Traced("torch_calls")
     dtype = _NAMES.get(tensor.dtype, "")
-    if not (dtype and type(tensor) in _PLAIN and tensor.is_cpu):
+    is_cpu = tensor.is_cpu
+    if not (dtype and is_cpu and type(tensor) in _PLAIN):
         _refuse_unusual(tensor)
     try:
         address, shape = tensor.data_ptr(), tuple(tensor.shape)
     except RuntimeError as error:
         _refuse_unusual(tensor)
         raise BadTypeError("has no memory of its own, as under torch.func; expected a plain tensor") from error
-    if 0 not in shape and address == tensor.storage_offset() * dtypes.ITEMSIZE[dtype]:
+    itemsize = dtypes.ITEMSIZE[dtype]
+    if address == tensor.storage_offset() * itemsize and 0 not in shape:
         raise BadValueError("has no memory behind it; expected a tensor that holds its values")
     if _tracing_state():
         raise BadValueError("is being traced by torch.jit, which would miss the kernel; expected torch.export")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
-    if not tensor.is_cpu:
+    if not is_cpu:
         return _on_cuda(tensor, shape, dtype)
-    ready = tensor.is_contiguous() and not tensor.is_neg() and not address % dtypes.ITEMSIZE[dtype]
+    ready = tensor.is_contiguous() and not tensor.is_neg() and not address % itemsize
     return Array(_SELF, tensor, shape, dtype, address if ready else None, tensor.requires_grad and _grad_enabled())
 
 
@@ -102,13 +107,19 @@ def view(array: Array) -> NDArray[Any]:
     return dlpack.wrap(array.owner.detach().resolve_neg()).view()
 
 
+@functools.lru_cache(maxsize=256)
+def _contiguous(shape: Shape, dtype: str) -> tuple[int, Shape]:
+    """The bytes of such a tensor, and its strides in elements."""
+    return math.prod(shape) * dtypes.ITEMSIZE[dtype], row_major(tuple(max(size, 1) for size in shape), 1)
+
+
 def empty(shape: Shape, dtype: str, like: Array) -> Array:
     if isinstance(like.place, _CurrentStream):
         tensor = torch.empty(shape, dtype=TYPES[dtype], device=like.place.torch_device)
         return DeviceArray(_SELF, tensor, shape, dtype, like.place, Pointer(None, tensor.data_ptr()))
-    size = math.prod(shape) * dtypes.ITEMSIZE[dtype]
+    size, strides = _contiguous(shape, dtype)
     if size < pool.SMALLEST or not pool.limit():
-        tensor = torch.empty(shape, dtype=TYPES[dtype], device=_CPU)
+        tensor = _empty_on_cpu(shape, strides, TYPES[dtype])
     else:
         # Not as a view, which autograd would not let the user change in place.
         storage = torch.from_numpy(pool.empty(size)).untyped_storage()
@@ -127,9 +138,9 @@ def mark_written(array: Array) -> None:
 
 def record(call: Call, inputs: Inputs) -> Any:
     """The result of `call`, with a node in the graph."""
-    return autograd.TvmopsFunction.apply(
-        (call, inputs), *[value and value.owner for value in inputs[: call.differentiable]]
-    )
+    if call.differentiable == 1:
+        return autograd.apply((call, inputs), inputs[0].owner)
+    return autograd.apply((call, inputs), *[value and value.owner for value in inputs[: call.differentiable]])
 
 
 def is_autocasting(array: Array) -> bool:

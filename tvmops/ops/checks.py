@@ -176,7 +176,9 @@ def full_grad_output(function: str, value: Any, place: Place, shape: Shape, dtyp
 
 def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> Slots:
     """The slots of a checked operand."""
+    if not isinstance(value, Array):
+        return constant(value)
     if type(value) is Mirror and value.size == 1:
         # As an argument of the kernel it needs no copy, which would stall the stream.
         return constant(float(value.host.view().reshape(())))
-    return value.operand(shape, read_as) if isinstance(value, Array) else constant(value)
+    return value.operand(shape, read_as)

@@ -6,7 +6,7 @@ import abc
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ LOSS_RESULTS, DLOGITS = params(Kind.ARRAY, "losses reduced divisor"), params(Kin
 ONE = constant(1.0)
 _NEGATIVE_RULES = {"ignore": rules.IGNORE_NEGATIVE, "background": rules.NEGATIVE_IS_BACKGROUND}
 #: The types whose gradient may be rounded before the upstream gradient scales it.
-_EARLY_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
+_EARLY_TYPES = ("float32", "float64")
 #: A factor outside this range could bring a gradient that has underflowed or overflowed back into view.
 _FACTORS = (2.0**-30, 2.0**30)
 
@@ -34,7 +34,7 @@ _FACTORS = (2.0**-30, 2.0**30)
 def rescaling(operator: str) -> Entry:
     """The entry that scales a gradient from the forward pass."""
     scaling = (*sizes("size"), *params(Kind.NUMBER, "factor"), *DLOGITS)
-    return Entry(operator, "rescale", scaling, types=tuple(_EARLY_TYPES), targets=("llvm",))
+    return Entry(operator, "rescale", scaling, types=_EARLY_TYPES, targets=("llvm",))
 
 
 def check_classes(function: str, name: str, labels: Array, classes: int) -> None:
@@ -60,6 +60,8 @@ class LabelRules(NamedTuple):
             bits |= _NEGATIVE_RULES[checks.choice(function, "negative_labels", negative_labels, choices)]
         if ignore_index is None:
             return LabelRules(0, bits)
+        if type(ignore_index) is int and (ignore_index, bits) == (_USUAL.ignore_index, 0):
+            return _USUAL
         return LabelRules(checks.integer(function, "ignore_index", ignore_index), bits | rules.IGNORE_INDEX)
 
     @property
@@ -81,6 +83,9 @@ class LabelRules(NamedTuple):
             position = tuple(np.argwhere(wrong)[0].tolist())
             name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
             raise checks.bad_value(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}")
+
+
+_USUAL = LabelRules(-100, rules.IGNORE_INDEX)
 
 
 class Loss(Call):
@@ -145,7 +150,7 @@ class Loss(Call):
         if for_backward and self.reduced and self.takes_gradient_early and self.dtype in _EARLY_TYPES:
             # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
             # A GPU gains nothing by this: there the passes over memory count, and not the arithmetic.
-            self.early = [Output(self.name, inputs[0], self.shape, self.dtype)]
+            self.early, self.takes_number = [Output(self.name, inputs[0], self.shape, self.dtype)], True
             self.launch(inputs, ONE, results, (self.early[0].address,))
         else:
             self.launch(inputs, (), results, ())
@@ -162,12 +167,12 @@ class Loss(Call):
         self.launch(inputs, slots, (), (dlogits.address,))
         return dlogits
 
-    def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+    def backward(self, grad_output: Array | float, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         if self.early is None:
             if self.counted and self.known_divisor is None and self.residuals:
                 self.known_divisor = self.residuals[-1]
             return (self._gradient(grad_output, saved()).deliver(),)
-        factor = _EARLY_TYPES[self.dtype].from_address(cast(int, grad_output.contiguous())).value * self._correction
+        factor = (float(grad_output.view()) if isinstance(grad_output, Array) else grad_output) * self._correction
         try:
             dlogits = self.early.pop()
         except IndexError:

@@ -41,6 +41,12 @@ def _anchors(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
     return random.standard_normal(shape, np.float32) - np.float32(4.6), labels
 
 
+def _saturated(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
+    """Logits so confident that the powers of their probabilities leave the normal numbers."""
+    logits, labels = _anchors(random, shape)
+    return 10 * logits, labels
+
+
 def _torch_formula(torch: Any, x: Any, labels: Any, reduction: str, gamma: float = 2.0, **_: Any) -> Any:
     x = x.float()
     z = (labels if labels.shape == x.shape else labels[:, None] == torch.arange(x.shape[1], device=x.device)).float()
@@ -75,6 +81,7 @@ SUITE = Suite(
         Benchmark("focal, class labels", (201_600, 80), _anchors, 3, 8, _SUM),
         Benchmark("focal, class labels, γ=1.5", (201_600, 80), _anchors, 3, 8, {**_SUM, "gamma": 1.5}),
         Benchmark("focal, 91 classes", (177_231, 91), _anchors, 3, 8, _SUM),
+        Benchmark("focal, saturated logits", (201_600, 80), _saturated, 3, 8, _SUM),
         Benchmark("focal, 1 class", (500_000, 1), _anchors, 2, 8, _SUM),
         Benchmark("focal, 3 classes", (500_000, 3), _anchors, 2, 8, _SUM),
         Benchmark("focal, dense labels", (400, 12_544), masks, 2.5, 5, _MEAN),
