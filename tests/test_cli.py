@@ -109,7 +109,7 @@ def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     for workload in suite.load(operator).benchmarks:
-        problem = benchmark._problem(operator, workload, quick=True)
+        problem = benchmark.problem_of(operator, workload, quick=True)
         for field in (contenders.on_arrays(problem), contenders.on_torch(problem)):
             assert len(field) > 1
             benchmark._check_agreement(workload, field)
@@ -119,7 +119,7 @@ def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
 def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
     for workload in suite.load(operator).benchmarks:
-        problem = benchmark._problem(operator, workload, quick=True)
+        problem = benchmark.problem_of(operator, workload, quick=True)
         assert all(value.is_meta for value in contenders.on_torch(problem, "meta")["eager"].step())
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tvmops
-from calls import COMPANIONS, DIFFERENTIABLE
+from traced_calls import COMPANIONS, DIFFERENTIABLE
 from emulator import driver
 from helpers import assert_close, assert_same, normal, require_module
 from tvmops.frameworks.staging import Staged

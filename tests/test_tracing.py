@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
-from calls import COMPANIONS, DIFFERENTIABLE
+from traced_calls import COMPANIONS, DIFFERENTIABLE
 from helpers import assert_close, python
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
