@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import platform
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import tvm
 
 from tvmops.compiler import entry, toolchain
 from tvmops.compiler.tracing import trace
-from tvmops.runtime import host
+from tvmops.runtime import cache, host
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import cpu
@@ -50,8 +48,8 @@ def generate(spec: KernelSpec, prefix: str = "tvmops") -> tuple[Any, Plan]:
 def parts(spec: KernelSpec, prefix: str = "tvmops") -> tuple[str, bytes]:
     """The C source of the plan, less `entry.PREAMBLE`, and the object file. Their symbols begin with `prefix`."""
     module, plan = generate(spec, prefix)
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
-        path = Path(folder) / "kernels.o"
+    with cache.scratch() as folder:
+        path = folder / "kernels.o"
         module.write_to_file(str(path))
         return entry.render(plan, prefix), path.read_bytes()
 

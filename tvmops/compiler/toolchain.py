@@ -9,12 +9,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from tvmops.errors import SetupError
-from tvmops.runtime import host
+from tvmops.runtime import cache, host
 
 ADVICE = "install gcc or clang, or install tvmops with its extra, tvmops[toolchain], which brings one by pip"
 #: The oldest C library that a portable build runs on.
@@ -54,14 +52,20 @@ def link(
 ) -> bytes:
     """A shared library made of C sources, headers and object files, by their names."""
     candidates, failures = require(family, portable), []
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as temporary:
-        folder = Path(temporary)
+    with cache.scratch() as folder:
+        environment = {**os.environ, "TMPDIR": str(folder)}
         for name, content in files.items():
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         inputs = [name for name in files if not name.endswith(".h")]
         for compiler in candidates:
             command = [*compiler, "-O2", "-shared", "-fPIC", "-s", "-pthread", *flags, *inputs, "-lm", "-o", "library"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+            try:
+                done = subprocess.run(
+                    command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace", check=False
+                )
+            except OSError as error:
+                failures.append(f"{shlex.join(compiler)}: {error}")
+                continue
             if done.returncode == 0:
                 return (folder / "library").read_bytes()
             failures.append(f"{shlex.join(compiler)}: {done.stderr.strip()[-1000:]}")

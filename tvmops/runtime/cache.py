@@ -7,12 +7,14 @@ does not match its name is a miss, so a damaged library is never loaded.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
 import re
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +28,8 @@ _PACKAGE = Path(__file__).parent.parent
 _SOURCE_FOLDERS = ("computes", "compiler", "runtime", "schedules")
 _ENTRY_NAME = re.compile(r"(.+)-[0-9a-f]{24}")
 _LOCK_SECONDS = 60
+_STORE_ATTEMPTS = 3
+_SCRATCH_BYTES = 8 << 20
 _unusable: set[Path] = set()
 
 
@@ -74,8 +78,9 @@ def _fingerprint() -> tuple[str, ...]:
 def _load_stored(folder: Path, load: Callable[[Path], T], suffix: str) -> T | None:
     with contextlib.suppress(OSError):
         for path in folder.glob(f"*{suffix}"):
-            if _digest(path.read_bytes()) == path.stem:
-                return load(path)
+            with contextlib.suppress(OSError):
+                if _digest(path.read_bytes()) == path.stem:
+                    return load(path)
     return None
 
 
@@ -90,16 +95,57 @@ def _write(folder: Path, library: bytes, suffix: str) -> Path:
     return path
 
 
+def _store(folder: Path, library: bytes, load: Callable[[Path], T], suffix: str) -> T:
+    def attempt() -> T:
+        folder.mkdir(parents=True, exist_ok=True)
+        return load(_write(folder, library, suffix))
+
+    # The cache may be cleared between any two of those steps, which does not make it unusable.
+    for _ in range(_STORE_ATTEMPTS - 1):
+        with contextlib.suppress(OSError):
+            return attempt()
+    return attempt()
+
+
+def _lock(descriptor: int) -> None:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            # Unlike flock, this lock is not inherited, so it ends with its process whatever children live on.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.02)
+        else:
+            return
+
+
 @contextlib.contextmanager
 def _turn(folder: Path) -> Iterator[None]:
     """Let one process build an entry while the others wait. Writes are atomic, so going ahead without is safe."""
-    import filelock
-
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
+        with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
+            _lock(stack.enter_context((folder / "lock").open("ab")).fileno())
         yield
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    # The usual folder is often on the cache's disk, and so full when that is.
+    for parent in (tempfile.gettempdir, lambda: "/dev/shm"):
+        with contextlib.suppress(OSError):
+            if shutil.disk_usage(parent()).free >= _SCRATCH_BYTES:
+                return tempfile.TemporaryDirectory(prefix="tvmops-", dir=parent(), ignore_cleanup_errors=True)
+    raise SetupError(
+        f"tvmops needs {_SCRATCH_BYTES >> 20} MiB of temporary files to build a kernel; "
+        "set TMPDIR to a folder that has the room and can be written"
+    )
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A temporary folder with room to build a kernel. LLVM ends the process if a write of its own fails."""
+    with _temporary_folder() as folder:
+        yield Path(folder)
 
 
 def _folder(name: str, identity: object) -> Path:
@@ -121,8 +167,7 @@ def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callabl
             return loaded
         library = build()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return load(_write(folder, library, suffix))
+            return _store(folder, library, load, suffix)
         except OSError as error:
             if root not in _unusable:
                 _unusable.add(root)
@@ -133,8 +178,8 @@ def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callabl
                     stacklevel=2,
                 )
     try:
-        with tempfile.TemporaryDirectory(prefix="tvmops-") as temporary:
-            return load(_write(Path(temporary), library, suffix))
+        with scratch() as temporary:
+            return load(_write(temporary, library, suffix))
     except OSError as error:
         raise SetupError(f"cannot load {name} from {root} or from a temporary folder: {error}") from error
 

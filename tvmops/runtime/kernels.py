@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import functools
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -56,6 +58,17 @@ loaded: dict[tuple[Entry, Device, str, str, str], Kernel] = {}
 #: Supplies kernels in place of `usual`, to watch a call or to run it on other code.
 interceptor: ContextVar[Callable[[Form, Device], Kernel] | None] = ContextVar("interceptor", default=None)
 _loading = threading.RLock()
+#: Ends the wait of a fork that itself holds something which the loading thread needs.
+_FORK_SECONDS = 120
+
+
+def _hold_lock() -> None:
+    _loading.acquire(timeout=_FORK_SECONDS)
+
+
+def _release_lock() -> None:
+    with contextlib.suppress(RuntimeError):
+        _loading.release()
 
 
 def _replace_lock() -> None:
@@ -63,7 +76,11 @@ def _replace_lock() -> None:
     _loading = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_replace_lock)
+# A fork waits for a kernel that another thread is loading. The child would otherwise inherit half-imported modules,
+# locks of Python's, TVM's and LLVM's that nobody will release, and the pipes that the parent reads its linker from.
+# The last hook to be registered runs first. `logging` and `concurrent.futures` take locks in theirs that the compiler's
+# imports need, so they are imported above.
+os.register_at_fork(before=_hold_lock, after_in_parent=_release_lock, after_in_child=_replace_lock)
 
 
 @contextlib.contextmanager
