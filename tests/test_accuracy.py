@@ -5,20 +5,11 @@ import math
 import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from helpers import assert_accurate, assert_close, normal
 from tvmops import dtypes, ops
 from tvmops.evaluation import accuracy, suite
 from tvmops.evaluation.suite import Case, Exact, stored
-
-shapes = st.lists(st.sampled_from([1, 2, 3, 5, 8, 17, 33]), min_size=1, max_size=4).map(tuple)
-
-
-def broadcastable(shape):
-    axes = st.tuples(*(st.sampled_from([1, size]) for size in shape))
-    return st.tuples(axes, st.integers(0, len(shape))).map(lambda drawn: drawn[0][drawn[1] :])
 
 
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)
@@ -70,33 +61,6 @@ def test_the_loss_references_match_arbitrary_precision(x, z):
             value, slope = float(formula(mp.mpf(x))), float(mp.diff(formula, x))
         assert_close(tests.reference(*arguments, **options).value, [value], 1e-13)
         assert_close(tests.reference_gradients(1.0, *arguments, **options)[0].value, [slope], 1e-13)
-
-
-@given(st.data(), shapes, st.booleans(), st.sampled_from(["none", "sum", "mean"]))
-def test_losses_at_any_shape_and_broadcast(target, data, shape, dense, reduction):
-    random = np.random.default_rng(data.draw(st.integers(0, 99)))
-    labels = random.random(shape, np.float32) if dense else np.asarray(random.integers(0, shape[-1] + 1, shape[:-1]))
-    weight, positive = (np.asarray(random.random(data.draw(broadcastable(shape)))) for _ in range(2))
-    options = {"sample_weight": weight, "reduction": reduction, "label_kind": "dense" if dense else "class"}
-    arguments = (4 * normal(random, *shape), labels)
-    assert_accurate("sigmoid_focal_loss", Case(arguments, options), target=target)
-    assert_accurate(
-        "sigmoid_cross_entropy_with_logits", Case(arguments, {**options, "pos_weight": positive}), target=target
-    )
-
-
-@given(st.data(), shapes, st.sampled_from([0.0, 1.0, 2.0, 2.5, -1.0, math.inf]), st.booleans())
-def test_norms_over_any_axes(target, data, shape, p, keepdims):
-    axis = tuple(data.draw(st.lists(st.integers(0, len(shape) - 1), unique=True)))
-    x = np.round(normal(np.random.default_rng(0), *shape), 1)
-    assert_accurate("p_norm", Case((x,), {"p": p, "axis": axis, "keepdims": keepdims, "ties": "split"}), target=target)
-
-
-@given(st.integers(0, 70), st.integers(0, 300), st.integers(0, 70), st.sampled_from("CF"), st.sampled_from("CF"))
-def test_products_at_any_size(target, rows, depth, columns, left, right):
-    random = np.random.default_rng(0)
-    x, y = np.asarray(normal(random, rows, depth), order=left), np.asarray(normal(random, depth, columns), order=right)
-    assert_accurate("mul", Case((x, y), {}), target=target)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

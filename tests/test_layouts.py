@@ -1,7 +1,5 @@
 """Any layout and any kind of array gives the bits of a contiguous copy, and ``out`` is safe."""
 
-import ctypes
-import mmap
 import tempfile
 
 import numpy as np
@@ -28,19 +26,6 @@ def mapped(values):
         file.write(values.tobytes())
         file.flush()
         return np.memmap(file, values.dtype, "r", shape=values.shape)
-
-
-def fenced(values, at_end):
-    """A copy that touches a page which cannot be read or written."""
-    page = mmap.PAGESIZE
-    inner = -(-values.nbytes // page) * page
-    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + offset), page, 0) == 0
-    start = page + (inner - values.nbytes if at_end else 0)
-    copy = whole[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
 
 
 LAYOUTS = {
@@ -70,18 +55,6 @@ def test_zero_strides(random, default_target):
         copies = call_with(lambda values: repeated(values).copy(), *call)
         for got, expected in zip(call_with(repeated, *call), copies, strict=True):
             assert_same(got, expected)
-
-
-@pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("shape", [(1, 2), (5, 3), (37, 91), (3, 1025)])
-def test_nothing_outside_an_array_is_touched(random, shape, at_end):
-    for function, arguments, options in every_function(random, *shape):
-        expected = call_with(np.copy, function, arguments, options)
-        outs = tuple(fenced(np.zeros_like(values), at_end) for values in expected)
-        out = outs if function is tvmops.mul_grad else outs[-1]
-        function_with_out = lambda *a, function=function, out=out, **k: function(*a, **k, out=out)  # noqa: E731
-        call_with(lambda values: fenced(values, at_end), function_with_out, arguments, options)
-        assert_same(outs[-1], expected[-1])
 
 
 def test_inputs_are_not_changed(random):

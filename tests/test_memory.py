@@ -1,5 +1,7 @@
-"""Large results are recycled safely, and contiguous input is never copied."""
+"""Large results are recycled safely, contiguous input is never copied, and calls leak nothing."""
 
+import json
+import sys
 import tracemalloc
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import tvmops
-from helpers import call_with, every_function, python
+from helpers import ROOT, call_with, every_function, python
 from tvmops.runtime import pool
 
 LARGE = np.ones(2**21, np.float32)
@@ -51,3 +53,61 @@ def test_contiguous_input_is_not_copied(random, convert):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < sum(values.nbytes for values in results if isinstance(values, np.ndarray)) + x.nbytes / 20
+
+
+LEAKS = """
+import gc, itertools, json, os, sys, numpy as np, tvmops
+sys.path.insert(0, os.environ["TESTS"])
+from calls import every_call
+random = np.random.default_rng(0)
+
+def measure():
+    tvmops.runtime.pool.clear()
+    gc.collect()
+    with open("/proc/self/statm") as sizes, open("/proc/self/maps") as maps:
+        found = dict(bytes=int(sizes.read().split()[1]) * os.sysconf("SC_PAGESIZE"), mappings=len(maps.readlines()))
+    files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
+    return dict(found, objects=sys.getallocatedblocks(), files=files, threads=threads)
+
+def run(call):
+    call.run()
+
+if os.environ["FRAMEWORK"] == "torch":
+    import torch
+    def tensor(values):
+        return torch.tensor(values.astype(np.float32) if values.dtype.name == "bfloat16" else values)
+    def run(call):
+        if call.function.__name__.endswith("_grad") or "global" in call.function.__name__:
+            return call.run(tensor)
+        x = torch.tensor(call.arguments[0], requires_grad=True)
+        (result,) = call._replace(arguments=(x, *call.arguments[1:])).run(tensor)
+        result.backward(torch.ones_like(result))
+        assert x.grad is not None
+
+def calls():
+    for turn in itertools.count():
+        # Now and then, results are large enough to be recycled.
+        least = 1030 if turn % 500 == 0 else 1
+        yield from every_call(random, *random.integers(least, least + 70, 2))
+
+stream = calls()
+for count in (20_000, 100_000):
+    for call in itertools.islice(stream, count):
+        run(call)
+    print(json.dumps(measure()))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_hundred_thousand_calls_leak_nothing(framework):
+    # A fixed threshold makes malloc return large blocks at once, so that only memory in use is resident.
+    done = python(LEAKS, FRAMEWORK=framework, TESTS=ROOT / "tests", MALLOC_MMAP_THRESHOLD_=1 << 17, OMP_NUM_THREADS=1)
+    before, after = map(json.loads, done.stdout.splitlines())
+    growth = {name: after[name] - before[name] for name in before}
+    print(growth)
+    assert growth["files"] == growth["threads"] == 0
+    assert growth["mappings"] < 20
+    assert growth["objects"] < 10_000
+    assert growth["bytes"] < 4 << 20

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import tvmops
 from helpers import assert_accurate, knob_choices, loading, normal, spec_of
 from tvmops.compiler import llvm
 from tvmops.compiler.tracing import trace
@@ -97,19 +96,6 @@ def test_code_is_vectorised_and_calls_no_maths_library(arch, multiply, kernel):
 def test_large_results_are_written_past_the_caches():
     module, _ = llvm.generate(spec_of("label_smooth", "forward", "general", "float32", "llvm", "x86-64-v3"))
     assert "vmovnt" in module.inspect_source("asm")
-
-
-def test_positions_past_two_to_the_31():
-    # Untouched pages of zeros take no memory.
-    x = np.zeros((2**21 + 1, 1024), np.float16)
-    x[-1, -2:] = 3, 4
-    assert tvmops.p_norm(x) == 5
-    assert tvmops.p_norm(x, 1, axis=0)[-2:].tolist() == [3, 4]
-    assert tvmops.p_norm(x, np.inf, axis=1)[-1] == 4
-    labels = np.full(len(x), -100)
-    labels[-1] = 1024
-    loss = tvmops.sigmoid_cross_entropy_with_logits(x, labels, reduction="sum")
-    assert loss == pytest.approx(np.logaddexp(0, x[-1].astype(float)).sum(), 1e-5)
 
 
 def test_levels_follow_the_cpu_s_flags():

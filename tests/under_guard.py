@@ -1,0 +1,96 @@
+"""Runs calls on arrays that touch unreadable pages. Each is printed first, so the last line names one that faults."""
+
+import ctypes
+import math
+import mmap
+import resource
+from unittest import mock
+
+import numpy as np
+
+from calls import OPERATORS, bits, calls_of, cases, mapped
+from tvmops import dtypes
+from tvmops.evaluation import accuracy
+from tvmops.frameworks import ndarray
+from tvmops.runtime import kernels, llvm
+
+ROOM = 64 << 20
+TAILS = [(1, length) for length in range(131)]
+HEIGHTS = [(rows, width) for rows in range(131) for width in (1, 2 + rows % 7)]
+WIDTHS = [(2 + 11 * width % 37, width) for width in range(1, 71)]
+#: These are cut into several tasks, chunks or panels.
+BLOCKS = [(3, 1025), (1025, 3), (2, 70_001), (20_001, 5), (301, 263)]
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+class Guard:
+    """Places arrays right before an unreadable page, or right after one."""
+
+    def __init__(self, at_end):
+        self.at_end, self.rooms, self.used = at_end, [], 0
+
+    def _add_room(self):
+        whole = np.frombuffer(mmap.mmap(-1, 3 * ROOM, flags=mmap.MAP_PRIVATE), np.uint8)
+        for offset in (0, 2 * ROOM):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + offset), ROOM, 0) == 0
+        self.rooms.append(whole[ROOM : 2 * ROOM])
+
+    def empty(self, shape, dtype):
+        if self.used == len(self.rooms):
+            self._add_room()
+        room, size = self.rooms[self.used], math.prod(shape) * dtypes.ITEMSIZE[dtype]
+        self.used += 1
+        return np.ndarray(shape, dtypes.NUMPY[dtype], room, ROOM - size if self.at_end else 0)
+
+    def place(self, values):
+        if not values.flags.c_contiguous:
+            return self.place(values.T).T
+        placed = self.empty(values.shape, values.dtype.name)
+        placed[...] = values
+        return placed
+
+    def blank(self, values):
+        placed = self.empty(values.shape, values.dtype.name)
+        placed[...] = 77
+        return placed
+
+    def run(self, call, expected):
+        """Inputs, ``out`` and the arrays that the call makes for itself are all guarded."""
+        print(call, "at the end" if self.at_end else "at the start", flush=True)
+        self.used, allocate = 0, ndarray.allocate
+        out = mapped(self.blank, expected[0][1] if call.function.__name__.endswith("_and_grad") else expected[0])
+        ndarray.allocate = self.empty
+        try:
+            assert bits(call.run(self.place, out=out)) == bits(expected)
+        finally:
+            ndarray.allocate = allocate
+
+    def run_backward(self, operator, case, dtype):
+        print(operator, "through autograd", case.arguments[0].shape, flush=True)
+        self.used = 0
+        with mock.patch.object(ndarray, "allocate", self.empty):
+            shares = [found.share for _, found in accuracy.through_autograd(operator, case, dtype, "llvm")]
+        assert self.used
+        assert max(shares) <= 1
+
+
+def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=False):
+    random, guards = np.random.default_rng(0), (Guard(at_end=True), Guard(at_end=False))
+    for shape in shapes:
+        pending = set(operators) if backward else set()
+        for operator, case in cases(random, *shape, dtype, rare):
+            for call in calls_of(random, operator, case) if operator in operators else ():
+                expected = call.run()
+                for guard in guards:
+                    guard.run(call, expected)
+            if operator in pending and case.options.get("reduction", "none") != "none":
+                pending.remove(operator)
+                for guard in guards:
+                    guard.run_backward(operator, case, dtype)
+
+
+def unreached(dtype):
+    """The CPU kernels of a type that this process has not run."""
+    forms = [form for operator in OPERATORS.values() for entry in operator.own_entries for form in entry.forms("llvm")]
+    return [f.name for f in forms if f.dtype == dtype and (f.entry, llvm.CPU, *f[1:]) not in kernels.loaded]
