@@ -106,7 +106,6 @@ def test_a_hundred_thousand_calls_leak_nothing(framework):
     done = python(LEAKS, FRAMEWORK=framework, TESTS=ROOT / "tests", MALLOC_MMAP_THRESHOLD_=1 << 17, OMP_NUM_THREADS=1)
     before, after = map(json.loads, done.stdout.splitlines())
     growth = {name: after[name] - before[name] for name in before}
-    print(growth)
     assert growth["files"] == growth["threads"] == 0
     assert growth["mappings"] < 20
     assert growth["objects"] < 10_000

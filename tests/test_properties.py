@@ -169,8 +169,8 @@ class Drawing:
         shape = self.shape(may_be_empty=p >= 0)
         first = self.draw(st.integers(0, len(shape) - 1))
         axis = self.pick(first, tuple(range(first, self.draw(st.integers(first + 1, len(shape))))))
-        # For a p other than 2, the norm must fit float64.
-        x = self.values(shape, reach=1 if p == 2 or self.dtype != "float64" else 0.8)
+        # For a p other than 2, the norm must fit float64. For p < 0, so must the result and its sum fit the type.
+        x = self.values(shape, reach=0.4 if p < 0 else 1 if p == 2 or self.dtype != "float64" else 0.8)
         return Case((x,), {"p": p, "axis": axis, "eps": self.pick(1e-12, 1e-3, 0.77)})
 
     def mul(self):
@@ -213,6 +213,17 @@ def test_any_call_is_within_its_bound(operator, dtype, data):
 @given(data=st.data())
 def test_any_call_on_a_device_is_within_its_bound(operator, device_target, data):
     assert_accurate(operator, Drawing(data, "float32").case(operator), target=device_target)
+
+
+@pytest.mark.parametrize("options", [{"logit_scale": -0.7}, {"logit_scale": -0.7, "softcap": 30.0}])
+def test_a_confident_row_of_scaled_logits(options, target):
+    x, w = np.float32([[1.1], [1.2], [1.3]]), np.float32([[-29.3], [3]])
+    assert_accurate("linear_cross_entropy", Case((x, w, np.zeros(3, int)), options), target=target)
+
+
+def test_a_confident_row_whose_label_has_all_the_weight(target):
+    options = {"weight": np.float32([0.9, 0]), "label_smoothing": 0.1}
+    assert_accurate("softmax_cross_entropy", Case((np.float32([[20, 0]]), np.array([0])), options), target=target)
 
 
 @pytest.mark.slow

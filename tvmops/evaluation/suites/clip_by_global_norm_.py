@@ -14,7 +14,9 @@ from tvmops.evaluation.suites import global_norm
 
 def _updates(arrays: Sequence[Values], max_norm: float, p: float = 2.0, eps: float = 0.0) -> list[Exact]:
     norm = global_norm.reference(arrays, p)
-    factor = max_norm / (norm.value + eps) if math.isfinite(norm.value) and max_norm < norm.value + eps else 1
+    # It is the norm that is returned, in float32 unless an array is float64, which must be finite.
+    largest = np.finfo(np.float64 if any(values.dtype == np.float64 for values in arrays) else np.float32).max
+    factor = max_norm / (norm.value + eps) if norm.value <= largest and max_norm < norm.value + eps else 1
     scaled = (np.asarray(real(values) * factor) for values in arrays)
     return [
         Exact(new, np.abs(new), slack=norm.slack if old.dtype == np.float64 else 1)

@@ -40,7 +40,11 @@ def gradients(
         slope = real(magnitude == peak)
         slope = np.where(np.isnan(peak), np.nan, slope / (slope.sum(axis, keepdims=True) if ties == "split" else 1))
     else:
-        slope = (magnitude / peak / root) ** (p - 1)
+        ratio = magnitude / peak / root
+        slope = ratio ** (p - 1)
+        # A ratio outside the normal numbers has lost digits, though its power may lie inside them.
+        if np.any(is_lost := (magnitude > 0) & ((ratio < np.finfo(np.float64).tiny) | np.isinf(ratio))):
+            slope = np.where(is_lost, np.exp((p - 1) * (np.log(magnitude) - np.log(peak) - np.log(root))), slope)
     vanishes = (magnitude == 0) | ((peak == 0) & (p not in (0, 1)))
     dx = np.where(vanishes, 0, np.sign(real(x)) * slope) * real(grad_output).reshape(peak.shape)
     return (Exact(dx, np.abs(dx), slack=1 if math.isinf(p) else max(1, abs(p) / 10)),)
