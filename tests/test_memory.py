@@ -56,13 +56,18 @@ def test_contiguous_input_is_not_copied(random, convert):
 
 
 LEAKS = """
-import gc, itertools, json, os, sys, numpy as np, tvmops
+import functools, gc, itertools, json, os, sys, numpy as np, tvmops
 sys.path.insert(0, os.environ["TESTS"])
 from calls import every_call
 random = np.random.default_rng(0)
 
 def measure():
+    # These remember a bounded number of blocks and shapes.
     tvmops.runtime.pool.clear()
+    tvmops.runtime.kernels.forget()
+    for value in gc.get_objects():
+        if type(value) is type(functools.cache(id)) and value.cache_info().maxsize:
+            value.cache_clear()
     gc.collect()
     with open("/proc/self/statm") as sizes, open("/proc/self/maps") as maps:
         found = dict(bytes=int(sizes.read().split()[1]) * os.sysconf("SC_PAGESIZE"), mappings=len(maps.readlines()))
@@ -108,5 +113,5 @@ def test_a_hundred_thousand_calls_leak_nothing(framework):
     growth = {name: after[name] - before[name] for name in before}
     assert growth["files"] == growth["threads"] == 0
     assert growth["mappings"] < 20
-    assert growth["objects"] < 10_000
+    assert growth["objects"] < 1000
     assert growth["bytes"] < 4 << 20

@@ -72,7 +72,7 @@ def test_eight_callers_on_a_cold_cache_compile_each_kernel_once(tmp_path):
         name, identity, lambda: built.append((name, identity)) or build(), *rest
     )
     def warm():
-        while not done.wait(0.001):
+        while not done.wait(0.01):
             assert tvmops.p_norm(x) == 1024
     def cold(number):
         start.wait()
