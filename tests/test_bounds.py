@@ -30,6 +30,7 @@ def test_the_calls_cover_every_function(random):
     assert called == set(tvmops.__all__) - {"Error", "load_bundle", "tune"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("slot", [-3, -1], ids=["read", "write"])
 def test_an_overrun_of_one_element_is_caught_and_named(slot, at_end):

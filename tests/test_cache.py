@@ -60,6 +60,7 @@ def open_files(process):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_of_eight_processes_one_compiles_and_another_takes_over_when_it_is_killed(folder, tmp_path):
     # This compiler notes its callers, and never returns to the first that links a kernel.
@@ -165,7 +166,7 @@ def on_a_small_disk(disk, source, **environment):
     ("damage", "holds_temporary_files"),
     [
         ('mount("-o", "remount,bind,ro", disk); assert refusal(disk, 1) == "EROFS"', False),
-        ("fill(disk)", False),
+        pytest.param("fill(disk)", False, marks=pytest.mark.slow),
         pytest.param("fill(disk)", True, marks=pytest.mark.slow),
     ],
     ids=["read-only", "full", "full, with the temporary folder"],
