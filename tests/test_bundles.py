@@ -72,7 +72,7 @@ def rewrite(bundle, change):
 _EVERY_OPERATOR = """
 import importlib.util, os, numpy as np, tvmops
 from tvmops.evaluation import accuracy, suite
-assert not any(map(importlib.util.find_spec, ["tvm", "torch", "click", "filelock", "platformdirs"]))
+assert not any(map(importlib.util.find_spec, ["tvm", "torch", "click", "platformdirs"]))
 for operator in tvmops.ops.catalogue():
     report = accuracy.verify(operator, "float32", seed=7)
     assert report.passed, report

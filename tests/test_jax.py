@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tvmops
-from traced_calls import COMPANIONS, DIFFERENTIABLE
 from emulator import driver
 from helpers import assert_close, assert_same, normal, require_module
+from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.frameworks.staging import Staged
 
 jax = require_module("jax")

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
-from traced_calls import COMPANIONS, DIFFERENTIABLE
 from helpers import assert_close, python
+from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
 

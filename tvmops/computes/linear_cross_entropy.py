@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tvmops.computes import graph as graphs
 from tvmops.computes import softmax
-from tvmops.computes.field import where
+from tvmops.computes.field import Field, constant, fma, where
 from tvmops.computes.graph import Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.computes.softmax_cross_entropy import terms
 from tvmops.computes.vector_math import tanh
@@ -30,6 +30,11 @@ def logits(graph: Graph) -> list[Step]:
     ]
 
 
+def _rounded_product(a: Field, b: Field) -> Field:
+    """A plain product would fuse into ``peak - z``, and leave the peak itself a gap that is not 0."""
+    return fma(a, b, constant(0, a.dtype))
+
+
 def both(graph: Graph) -> list[Step]:
     """A chunk's losses over the divisor, and the gradient by its product, which may take the product's place."""
     axes, real, divisor = graph.axes("outer length inner"), graph.precision, graph.operand("divisor", (), "float64")
@@ -37,9 +42,9 @@ def both(graph: Graph) -> list[Step]:
     z, steepness = graph.array("logits", axes) + graph.column("bias", axes[1], default=0), scale.astype(real)
     if graph.variant == "capped":
         value, slope = tanh(z * (scale / graph.number("softcap")).astype(real))
-        z, steepness = value * graph.number("softcap").astype(real), slope * steepness
+        z, steepness = _rounded_product(value, graph.number("softcap").astype(real)), slope * steepness
     else:
-        z = z * steepness
+        z = _rounded_product(z, steepness)
     known = softmax.Rows(graph.array("label", rows, "int32"), graph.array("row_weight", rows))
     loss, slope, _ = terms(graph, axes, z, known)
     skipped, factor = (known.label < 0) | divisor.equals(0), softmax.reciprocal(graph, divisor)

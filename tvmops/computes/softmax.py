@@ -86,12 +86,13 @@ class Statistics(NamedTuple):
     """What the derivative needs of a row with a class label. The fields are named as the entries' parameters."""
 
     peak: Field
-    #: The derivative, before smoothing, of another class at the peak, and that of the label.
+    #: The derivative of another class at the peak, before its share of the smoothing, and that of the label.
     peak_slope: Field
     label_slope: Field
 
-    def slope(self, is_hot: Field, decay: Field) -> Field:
-        return where(is_hot, self.label_slope, self.peak_slope * decay)
+    def slope(self, is_hot: Field, decay: Field, target: Field | None = None) -> Field:
+        other = self.peak_slope * decay
+        return where(is_hot, self.label_slope, other if target is None else other - target)
 
 
 class Terms(NamedTuple):

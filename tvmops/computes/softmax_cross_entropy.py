@@ -41,10 +41,14 @@ def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> Terms:
     is_weighted = graph.variant != "unweighted"
     softmax, own = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted), rows.weight * kept
     target = _smoothing_target(graph, axes, rows.label)
-    mass = softmax.sum(target) if is_weighted else smoothing.astype(real)
+    # The label's own smoothing is kept out of the sum, which would cancel where the other classes weigh little.
+    own_even = _even_share(graph) * rows.weight if is_weighted else target
+    others = softmax.sum(where(softmax.is_hot, 0, target)) if is_weighted else smoothing.astype(real) - target
+    mass = others + own_even
     loss = softmax.sum(times(target, softmax.gap)) + mass * softmax.log_whole + times(own, softmax.surprise)
-    statistics = Statistics(softmax.peak, (mass + own) / softmax.whole, mass * softmax.chance - own * softmax.miss)
-    return Terms(loss, statistics.slope(softmax.is_hot, softmax.decay) - target, statistics)
+    at_label = others * softmax.chance - (own + own_even) * softmax.miss
+    statistics = Statistics(softmax.peak, (mass + own) / softmax.whole, at_label)
+    return Terms(loss, statistics.slope(softmax.is_hot, softmax.decay, target), statistics)
 
 
 def both(graph: Graph) -> list[Step]:
@@ -66,6 +70,6 @@ def gradient(graph: Graph) -> list[Step]:
     label, upstream = graph.temporary("label", rows, "int32"), graph.temporary("upstream", rows, real)
     statistics = Statistics._make(graph.array(name, rows, real) for name in Statistics._fields)
     decay = exp_of_minus(statistics.peak - graph.array("logits", axes))
-    slope = statistics.slope(label.equals(position(axes[1])), decay) - _smoothing_target(graph, axes, label)
+    slope = statistics.slope(label.equals(position(axes[1])), decay, _smoothing_target(graph, axes, label))
     dlogits = graph.result(gradient_of(slope, upstream, label < 0))
     return [Map(rows, stores), Reduce(axes, {"dlogits": dlogits}, flush_subnormals=True)]

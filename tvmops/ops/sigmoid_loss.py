@@ -58,7 +58,7 @@ def entries(
 
     Each variant has a plain one beside it, for calls in which no weight varies along a row.
     """
-    plain = tuple(map(_plain, variants))
+    plain = {_plain(variant): variant for variant in variants}
 
     def domain(end: tuple[Param, ...], precision: str, variant: str) -> Domain:
         found = dict(own_domain(precision, variant))
@@ -83,7 +83,7 @@ def entries(
             (*plain, *variants),
             wide,
             domain=functools.partial(domain, end),
-            host_variants=plain,
+            shortcuts=plain,
         )
         for step, end in ends.items()
     ]

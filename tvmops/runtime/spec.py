@@ -91,8 +91,9 @@ class Entry:
     intermediate_types: tuple[str, ...] = ()
     #: Whether it serves every operator, and is not one itself.
     is_shared: bool = False
-    #: Those of `variants` that only llvm has. They save arithmetic, and a GPU waits for memory.
-    host_variants: tuple[str, ...] = ()
+    #: Those of `variants` that only llvm has: they save arithmetic, and a GPU waits for memory. With each is the
+    #: variant that serves its calls from a bundle that lacks it.
+    shortcuts: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -114,7 +115,7 @@ class Entry:
         """Every kernel that a call on `target` can ask for."""
         for dtype in self.types if target in self.targets else ():
             precision = dtypes.PRECISION[dtype]
-            own = (variant for variant in self.variants if target == "llvm" or variant not in self.host_variants)
+            own = (variant for variant in self.variants if target == "llvm" or variant not in self.shortcuts)
             yield from (Form(self, dtype, precision, variant) for variant in own)
             if precision != "float64":
                 yield from (Form(self, dtype, "float64", variant) for variant in self.wide_variants)
