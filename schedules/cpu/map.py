@@ -11,9 +11,9 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.computes.field import Field
-from tvmops.computes.graph import Map, Scalars
+from tvmops.computes.graph import Map, Scalars, Shortcut
 from tvmops.runtime.plan import STATUS
-from tvmops.schedules.builder import Expr, index, least, pick, remainder
+from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
 from tvmops.schedules.cpu import stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
@@ -49,9 +49,12 @@ class _Loop:
     def __init__(self, f: Kernel, step: Map, size: Expr) -> None:
         self.f, self.step, program = f, step, f.program
         self.lanes, capacity = program.lanes * program.knobs["map_vectors"], program.knobs["map_block"]
-        self.terms = [total.inputs[0] for total in step.sums]
-        roots = [*step.stores.values(), *self.terms]
-        fields = reachable(roots, stop=lambda field: field.axes != step.axes)
+        self.terms = tuple(total.inputs[0] for total in step.sums)
+        #: The whole formula, and the one that whole vectors try first.
+        self.careful = Shortcut(step.stores, self.terms, ())
+        self.first = step.shortcut or self.careful
+        roots = [*self.first.stores.values(), *self.first.terms, *self.first.doubts]
+        fields = reachable([*roots, *step.stores.values(), *self.terms], stop=lambda field: field.axes != step.axes)
         fields = [field for field in fields if field.axes]
         self.arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
         self.readers = {
@@ -65,6 +68,9 @@ class _Loop:
         self.stages = [{field: f.scratch(RUN * self.lanes, memory_type(field)) for field in kept} for kept in cuts]
         self.streamed = {name: self._streams(name, field.dtype, size) for name, field in step.stores.items()}
         self.runs = [f.cell(zeros(term.dtype, self.lanes)) for term in self.terms]
+        #: Once the shortcut has failed, the rest of the task does without it.
+        self.has_failed = f.cell(0)
+        self.copies = {field: f.scratch(capacity, field.dtype) for field in self.arrays if step.shortcut}
         self.totals = [f.cell(zeros("float64", program.machine.lanes("float64"))) for _ in self.terms]
 
     def _streams(self, name: str, dtype: str, size: Expr) -> Expr:
@@ -74,34 +80,55 @@ class _Loop:
         apart = (tirx.NE(address, memory.address) for memory in self.arrays.values())
         return f.let(pick(tirx.all(large, remainder(address, CACHE_LINE) == 0, *apart), 1, 0)) > 0
 
+    def _array_block(self, field: Field, start: Expr, count: Expr) -> Block:
+        f, memory, size = self.f, self.arrays[field], dtypes.ITEMSIZE[field.dtype]
+        address = f.cell(memory.address_of(start))
+        if field in self.copies:
+            # A shortcut that writes over its input could not be taken back.
+            with f.when(tirx.any(*(tirx.EQ(f.slot(name), memory.address) for name in self.step.stores))):
+                f.call("memcpy", self.copies[field].address, address.value, count * size)
+                address.set(self.copies[field].address)
+        return Block(f.memory(address.value, field.dtype), f.let(-1), memory.address_of(start), size)
+
     def block(self, start: Expr, count: Expr) -> None:
         f, lanes = self.f, self.lanes
-        everything = f.let(-1)
-        blocks = {
-            field: Block(memory.from_element(start), everything, memory.address_of(start), dtypes.ITEMSIZE[field.dtype])
-            for field, memory in self.arrays.items()
-        }
+        blocks = {field: self._array_block(field, start, count) for field in self.arrays}
         blocks |= {field: reader.block(start, count) for field, reader in self.readers.items()}
         streams = list(blocks.values())
         if self.rows:
-            blocks |= {field: Block(memory, everything) for field, memory in self.rows.block(start, count).items()}
+            blocks |= self.rows.block(start, count)
         whole = f.let(count - remainder(count, lanes))
-        with f.loop(0, whole, RUN * lanes) as run:
-            end, known = f.let(least(run + RUN * lanes, whole)), dict(blocks)
-            for stage in self.stages:
-                kept = {field: Block(memory.from_element(0 - run), everything) for field, memory in stage.items()}
-                with f.loop(run, end, lanes) as at:
-                    values = self._values(known, at, None)
-                    for field, value in {field: values[field] for field in kept}.items():
-                        kept[field].memory.store(at, to_memory(value))
-                known |= kept
-            with f.loop(run, end, lanes) as at:
+        with f.loop(0, count, RUN * lanes) as run:
+            done = f.cell(run)
+            with f.when(self.has_failed.value == 0):
+                done.set(least(run + RUN * lanes, whole))
+                self._run(blocks, streams, start, run, done)
+            with f.loop(done.value, least(run + RUN * lanes, count), lanes) as at:
                 self._prefetch(streams, at)
-                self._vector(known, start, at, None)
+                self._vector(self.careful, blocks, start, at, f.let(count - at))
             self._flush()
-        with f.when(whole < count):
-            self._vector(blocks, start, whole, remainder(count, lanes))
-            self._flush()
+
+    def _run(self, blocks: dict[Field, Block], streams: list[Block], start: Expr, run: Expr, end: Cell) -> None:
+        """The whole vectors from `run` to `end`, in stages. If there is a doubt, `end` goes back to `run`."""
+        f, lanes, known = self.f, self.lanes, dict(blocks)
+        for stage in self.stages:
+            kept = {field: Block(memory.from_element(0 - run), f.let(-1)) for field, memory in stage.items()}
+            with f.loop(run, end.value, lanes) as at:
+                values = self._values(known, at, None)
+                for field, value in {field: values[field] for field in kept}.items():
+                    kept[field].memory.store(at, to_memory(value))
+            known |= kept
+        doubted = f.cell(zeros("int32", lanes))
+        with f.loop(run, end.value, lanes) as at:
+            self._prefetch(streams, at)
+            values = self._vector(self.first, known, start, at, None)
+            for doubt in self.first.doubts:
+                doubted.set(tirx.Select(values[doubt], spread(tirx.const(-1, "int32"), lanes), doubted.value))
+        if self.first.doubts:
+            with f.when(f.fold(doubted.value, tirx.bitwise_or) < 0):
+                self.has_failed.set(1)
+                end.set(run)
+                self._clear_runs()
 
     def _prefetch(self, streams: list[Block], at: Expr) -> None:
         distance = self.f.program.knobs["map_prefetch"]
@@ -122,21 +149,26 @@ class _Loop:
         values = self.f.vectors(self.lanes, supply)
         return values
 
-    def _vector(self, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> None:
+    def _vector(self, form: Shortcut, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> Vectors:
         f, lanes, values = self.f, self.lanes, self._values(blocks, at, count)
-        for term, run in zip(self.terms, self.runs, strict=True):
+        for term, run in zip(form.terms, self.runs, strict=True):
             value = values[term]
             if count is not None:
                 value = tirx.Select(first_lanes(count, lanes), value, zeros(term.dtype, lanes))
             # Scaled down, a run cannot overflow where its mean is finite.
             run.set(tirx.op.fma(value, spread(tirx.const(1 / RUN, term.dtype), lanes), run.value))
-        f.store_results(self.step.stores, values, start + at, count, self.streamed if count is None else None)
+        f.store_results(form.stores, values, start + at, count, self.streamed if count is None else None)
+        return values
+
+    def _clear_runs(self) -> None:
+        for term, run in zip(self.terms, self.runs, strict=True):
+            run.set(zeros(term.dtype, self.lanes))
 
     def _flush(self) -> None:
         lanes = self.f.program.machine.lanes("float64")
-        for term, run, total in zip(self.terms, self.runs, self.totals, strict=True):
+        for run, total in zip(self.runs, self.totals, strict=True):
             total.set(total.value + self.f.fold(convert(run.value, "float64"), tirx.Add, lanes))
-            run.set(zeros(term.dtype, self.lanes))
+        self._clear_runs()
 
 
 def _join(program: Program, step: Map, tasks: Count, partials: Count) -> None:

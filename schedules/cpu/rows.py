@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 from tvm import tirx
 
+from tvmops import dtypes
 from tvmops.computes.field import Field
-from tvmops.schedules.builder import Expr, pick, quotient, remainder
-from tvmops.schedules.cpu.builder import Memory, counting, spread, zeros
-from tvmops.schedules.cpu.operands import Reader, repeat_fixed, repeat_items
+from tvmops.schedules.builder import Expr, index, pick, quotient, remainder
+from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
+from tvmops.schedules.cpu.operands import Block, Reader, repeat_fixed, repeat_items
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import kind_of, name_of, reachable
@@ -32,21 +32,24 @@ def look_up(f: Kernel, field: Field, values: Vectors, lanes: int) -> Expr:
 class Rows:
     """Computes `fields` once a row, and repeats them along it in scratch memory.
 
-    So the loop over elements never looks at the width, and is as fast at 3 or 91 columns as at 80.
+    So the loop over elements never looks at the width, and is as fast at 3 or 91 columns as at 80. Stores are dear: a
+    field with one value in all rows of a block is not repeated, and the columns are numbered once for all blocks.
     """
 
     def __init__(self, f: Kernel, fields: list[Field], width: Expr, capacity: int) -> None:
-        self._f, self._width, self._lanes = f, width, f.program.machine.lanes("float32")
-        self._columns = [field for field in fields if kind_of(field) == "index"]
-        self._repeated = {field: f.scratch(capacity, memory_type(field)) for field in fields}
-        self._by_row = {
-            field: f.scratch(capacity, memory_type(field)) for field in fields if field not in self._columns
-        }
+        self._f, self._width, self._capacity, self._lanes = f, width, capacity, f.program.machine.lanes("float32")
+        self._columns = {field: f.scratch(2 * capacity, "int32") for field in fields if kind_of(field) == "index"}
+        fields = [field for field in fields if field not in self._columns]
+        self._repeated, self._by_row = (
+            {field: f.scratch(capacity, memory_type(field)) for field in fields} for _ in range(2)
+        )
         self._readers = {
             field: Reader(f, field, capacity, self._lanes)
             for field in reachable(self._by_row, stop=lambda field: not field.axes)
             if field.axes and kind_of(field) == "operand"
         }
+        with f.when(width <= capacity):
+            self._number_columns(index(0), capacity + width)
 
     def _compute(self, first: Expr, count: Expr) -> None:
         f, lanes = self._f, self._lanes
@@ -62,39 +65,56 @@ class Rows:
             for field, memory in self._by_row.items():
                 memory.store(at, to_memory(values[field]))
 
-    def _number_columns(self, width: int, skip: Expr, count: Expr) -> None:
+    def _number_columns(self, first: Expr, count: Expr) -> None:
+        """From the column `first` on. A lane's number goes up by less than the width, so one subtraction wraps it."""
         f, lanes = self._f, self._lanes
-        with f.loop(0 - skip, count, width * lanes) as at:
-            for field, start in itertools.product(self._columns, range(0, width * lanes, lanes)):
-                numbers = tirx.Mod(counting(start, lanes), spread(tirx.const(width, "int32"), lanes))
-                self._repeated[field].store(at + start, numbers)
+        width, step = (spread(convert(size, "int32"), lanes) for size in (self._width, remainder(lanes, self._width)))
+        for memory in self._columns.values():
+            numbers = f.cell(tirx.Mod(counting(first, lanes), width))
+            with f.loop(0, count, lanes) as at:
+                memory.store(at, numbers.value)
+                further = f.let(numbers.value + step)
+                numbers.set(tirx.Select(further >= width, further - width, further))
 
-    def block(self, start: Expr, count: Expr) -> dict[Field, Memory]:
-        """Each field at the `count` elements from the flat position `start`."""
-        f, lanes, width = self._f, self._lanes, self._width
-        skip = f.let(remainder(start, width))
-        self._compute(f.let(quotient(start, width)), f.let(quotient(skip + count + width - 1, width)))
+    def _varies(self, memory: Memory, rows: Expr) -> Expr:
+        """Whether the rows' values differ in any bit."""
+        f, lanes, dtype = self._f, self._lanes, f"int{8 * dtypes.ITEMSIZE[memory.dtype]}"
+        bits, nothing = f.memory(memory.address, dtype), zeros(dtype, lanes)
+        first, differences = spread(bits.load(0), lanes), f.cell(nothing)
+        with f.loop(0, rows, lanes) as at:
+            own = tirx.Select(first_lanes(rows - at, lanes), bits.load(at, lanes) ^ first, nothing)
+            differences.set(differences.value | own)
+        return f.let(pick(tirx.NE(f.fold(differences.value, tirx.bitwise_or), tirx.const(0, dtype)), 1, 0)) > 0
+
+    def _repeat(self, field: Field, rows: Expr, skip: Expr, count: Expr) -> Block:
+        f, lanes, width, fixed = self._f, self._lanes, self._width, self._f.program.knobs["map_width"]
+        by_row, repeated = self._by_row[field], self._repeated[field]
 
         def begin(row: Expr) -> Callable[..., None]:
-            values = {field: spread(memory.load(row), lanes) for field, memory in self._by_row.items()}
+            value = spread(by_row.load(row), lanes)
+            return lambda at, _: repeated.store(at, value)
 
-            def write(at: Expr, column: Expr) -> None:
-                for field, memory in self._repeated.items():
-                    memory.store(at, values[field] if field in values else counting(column, lanes))
-
-            return write
-
-        fixed = f.program.knobs["map_width"]
-        with f.when(width == fixed):
-            for field, memory in self._by_row.items():
-                repeat_fixed(f, lanes, fixed, skip, count, memory, self._repeated[field])
-            self._number_columns(fixed, skip, count)
-        with f.otherwise():
-            with f.when(width > 1):
-                repeat_items(f, lanes, width, skip, count, begin)
+        address, mask = f.cell(by_row.address), f.cell(-1)
+        with f.when(width > 1):
+            address.set(repeated.address)
+            with f.when(self._varies(by_row, rows)):
+                with f.when(width == fixed):
+                    repeat_fixed(f, lanes, fixed, skip, count, by_row, repeated)
+                with f.otherwise():
+                    repeat_items(f, lanes, width, skip, count, begin)
             with f.otherwise():
-                self._number_columns(1, skip, count)
-        return {
-            field: f.memory(pick(width > 1, memory.address, self._by_row.get(field, memory).address), memory.dtype)
-            for field, memory in self._repeated.items()
-        }
+                repeated.store(0, spread(by_row.load(0), lanes * f.program.knobs["map_vectors"]))
+                mask.set(0)
+        return Block(f.memory(address.value, by_row.dtype), mask.value)
+
+    def block(self, start: Expr, count: Expr) -> dict[Field, Block]:
+        """Each field at the `count` elements from the flat position `start`."""
+        f, width = self._f, self._width
+        skip = f.let(remainder(start, width))
+        rows = f.let(quotient(skip + count + width - 1, width))
+        self._compute(f.let(quotient(start, width)), rows)
+        with f.when(width > self._capacity):
+            self._number_columns(skip, count)
+        first = f.let(pick(width > self._capacity, 0, skip))
+        columns = {field: Block(memory.from_element(first), f.let(-1)) for field, memory in self._columns.items()}
+        return columns | {field: self._repeat(field, rows, skip, count) for field in self._by_row}

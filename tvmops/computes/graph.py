@@ -112,6 +112,15 @@ def product(left: Field, right: Field) -> Field:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """Cheaper formulas for the stores of a `Map` and for the terms of its sums. They hold wherever no doubt does."""
+
+    stores: dict[str, Field]
+    terms: tuple[Field, ...]
+    doubts: tuple[Field, ...]
+
+
+@dataclass(frozen=True)
 class Map:
     """Visit each element of one axis, or of rows and columns: write `stores` and add up `sums`.
 
@@ -126,6 +135,8 @@ class Map:
     flush_subnormals: bool = False
     #: For a step without sums: where this is false, it writes nothing.
     only_if: Field | None = None
+    #: A schedule may try this first.
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tvmops.computes.field import Field, at_least, fma, where
 from tvmops.computes.graph import Graph
-from tvmops.computes.sigmoid_loss import Labels, Terms, logistic, passes
-from tvmops.computes.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, power, times, with_sign_of
+from tvmops.computes.sigmoid_loss import Edges, Formula, Labels, Terms, logistic, passes
+from tvmops.computes.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, power, with_sign_of
 
 
-def _class_terms(graph: Graph, x: Field, hot: Field, *factors: Field) -> Terms:
+def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges) -> Terms:
     """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
     gamma, parts = graph.number("gamma"), logistic(x)
     s = where(hot, -x, x)
@@ -20,34 +20,38 @@ def _class_terms(graph: Graph, x: Field, hot: Field, *factors: Field) -> Terms:
     else:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
         focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
-    slope = focus * fma(confidence * finite(softplus), gamma.astype(x.dtype), error)
-    return Terms(factors, focus * softplus, where(hot, -slope, slope))
+    slope = focus * fma(confidence * edges.finite(softplus), gamma.astype(x.dtype), error)
+    return Terms(weight, focus * softplus, where(hot, -slope, slope))
 
 
-def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field) -> Terms:
+def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) -> Terms:
     """``error^γ · entropy``, as functions of |x| and of the label's mass on each side of the prediction."""
     gamma, parts = graph.number("gamma"), logistic(x)
     positive, rest = x.view(FORMATS[x.dtype].signed) >= 0, 1 - z
     against, agreeing = where(positive, rest, z), where(positive, z, rest)
     missed, doubt = against * parts.high, agreeing * parts.low
-    error, entropy = missed + doubt, parts.tail + times(against, parts.magnitude)
+    error, entropy = missed + doubt, parts.tail + edges.times(against, parts.magnitude)
     error_slope = (against - agreeing) * parts.high * parts.low
-    bounded, gamma_narrow = finite(entropy), gamma.astype(x.dtype)
+    bounded, gamma_narrow = edges.finite(entropy), gamma.astype(x.dtype)
     if graph.variant.endswith("square"):
         focus, slope = error * error, error * fma(error, missed - doubt, bounded * error_slope * gamma_narrow)
     else:
         error = at_least(error, FORMATS[x.dtype].smallest)
         focus = power(error, gamma)
         slope = focus * fma(bounded * (error_slope / error), gamma_narrow, missed - doubt)
-    return Terms((weight,), times(focus, entropy), with_sign_of(x, slope))
+    return Terms(weight, edges.times(focus, entropy), with_sign_of(x, slope))
 
 
-def _terms(graph: Graph, x: Field, labels: Labels) -> Terms:
+def _terms(graph: Graph, x: Field, labels: Labels, edges: Edges) -> Terms:
     positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
     if labels.row_class is None:
-        return _dense_terms(graph, x, labels.target, fma(labels.target, positive, (1 - labels.target) * negative))
-    balance = where(labels.target, positive, negative)
-    return _class_terms(graph, x, labels.target, balance, graph.table("weight", labels.row_class, default=1))
+        balance = fma(labels.target, positive, (1 - labels.target) * negative)
+        return _dense_terms(graph, x, labels.target, balance, edges)
+    return _class_terms(graph, x, labels.target, where(labels.target, positive, negative), edges)
 
 
-forward, gradient, both, rescale = passes(_terms)
+def _class_weight(graph: Graph, row_class: Field) -> list[Field]:
+    return [graph.table("weight", row_class, default=1)]
+
+
+forward, gradient, both, rescale = passes(Formula(_terms, _class_weight))

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvmops.computes.field import Field, where
-from tvmops.computes.graph import Axes, Graph, Map, Scalars, Step, position, total
+from tvmops import dtypes
+from tvmops.computes.field import Field, at_least, at_most, constant, is_nan, where
+from tvmops.computes.graph import Axes, Graph, Map, Scalars, Shortcut, Step, position, total
 from tvmops.computes.loss import has_rule, is_ignored, refusal, rescale
-from tvmops.computes.vector_math import choose, exp_of_minus, log1p, scaled, times
+from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, finite, log1p, scaled, times
 from tvmops.runtime.labels import COUNT_LATE, IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
-from tvmops.runtime.plan import Size
 
 
 class Logistic(NamedTuple):
@@ -48,15 +48,30 @@ class Labels(NamedTuple):
     invalid: Field | None
 
 
-class Terms(NamedTuple):
-    """A loss is `value` times the `factors`, and its derivative by the logit `slope` times them."""
+class Edges(NamedTuple):
+    """The operations that infinities need. Without them, a result is either right or NaN."""
 
-    factors: tuple[Field, ...]
+    times: Callable[[Field, Field], Field] = times
+    scaled: Callable[[Field, Field], Field] = scaled
+    finite: Callable[[Field], Field] = finite
+
+
+_NO_EDGES = Edges(operator.mul, operator.mul, lambda x: x)
+
+
+class Terms(NamedTuple):
+    """A loss is ``coefficient · value``, and its derivative by the logit is ``coefficient · slope``."""
+
+    coefficient: Field | None
     value: Field
     slope: Field
 
 
-Formula = Callable[[Graph, Field, Labels], Terms]
+class Formula(NamedTuple):
+    """A loss's terms from the logits, and for class labels any factor on a whole row."""
+
+    terms: Callable[[Graph, Field, Labels, Edges], Terms]
+    row_factors: Callable[[Graph, Field], list[Field]] = lambda *_: []
 
 
 def weights(graph: Graph, name: str, axes: Axes) -> Field:
@@ -70,58 +85,76 @@ def _labels(graph: Graph, axes: Axes) -> Labels:
         named = where(has_rule(graph, IGNORE_INDEX), graph.integer("ignore_index").astype(dense.dtype), math.nan)
         lowest = choose(has_rule(graph, IGNORE_NEGATIVE), 0, -math.inf, dense.dtype)
         return Labels(dense, None, dense.equals(named) | (dense < lowest), None)
-    given, classes = graph.operand("labels", axes[:1], "int64"), graph.integer("classes")
-    index = where((given < 0) & has_rule(graph, NEGATIVE_IS_BACKGROUND), classes, given)
+    given, classes = graph.operand("labels", axes[:1], "int64"), graph.integer("classes").astype("int32")
+    narrow = at_most(at_least(given, -1), 2**31 - 1).astype("int32")
+    index = where(narrow < 0, where(has_rule(graph, NEGATIVE_IS_BACKGROUND), classes, -1), narrow)
     ignored = is_ignored(graph, given)
-    invalid = ((index < 0) | (index > classes)) & ~ignored
-    return Labels(index.astype("int32").equals(position(axes[1])), index, ignored, invalid)
+    invalid = (index.view("uint32") > classes.view("uint32")) & ~ignored
+    return Labels(index.equals(position(axes[1])), index.astype("int64"), ignored, invalid)
+
+
+def _is_unusual(graph: Graph, dense: Field, divisor: Field) -> Field:
+    """Whether a dense label may be skipped. As unsigned integers, the numbers from 0 to 1 come before all others."""
+    form, named = FORMATS[dense.dtype], graph.integer("ignore_index")
+    always = (has_rule(graph, IGNORE_INDEX) & (named >= 0) & (named <= 1)) | divisor.equals(0)
+    return dense.view(form.unsigned) >= choose(always, 0, (form.bias << form.fraction_bits) + 1, form.unsigned)
+
+
+def _first_look(graph: Graph, axes: Axes, labels: Labels, count: Field, loss: bool) -> tuple[list[Step], Field]:
+    """The steps on the labels alone, where the count or the range check must precede the first write; the divisor."""
+    counted, normalizer = graph.integer("counted"), graph.operand("normalizer", (), "float64")
+    if labels.invalid is None and loss:
+        step = Map(axes, sums=(count,), when=("&&", "counted", ("<", "counted", COUNT_LATE)))
+        return [step], where((counted > 0) & (counted < COUNT_LATE), count, normalizer)
+    if labels.invalid is None or not graph.can_refuse:
+        return [Map(axes[:1], sums=(count,), when="counted")], where(counted > 0, count, normalizer)
+    faults = total(choose(labels.invalid, 1, 0, graph.precision))
+    return [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)], where(counted > 0, count, normalizer)
 
 
 def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list[Step]:
-    real = graph.precision
-    axes = graph.axes("rows classes" if graph.variant.startswith("class") else "rows")
-    labels, normalizer = _labels(graph, axes), graph.operand("normalizer", (), "float64")
-    counted, kept = graph.integer("counted") > 0, choose(labels.ignored, 0, 1, real)
-    count, factors = total(kept), [weights(graph, "sample_weight", axes)]
+    real, axes = graph.precision, graph.axes("rows classes" if graph.variant.startswith("class") else "rows")
+    x, labels = graph.array("logits", axes), _labels(graph, axes)
+    kept = choose(labels.ignored, 0, 1, real)
+    steps, divisor = _first_look(graph, axes, labels, total(kept), loss)
+    skipped, weight = labels.ignored | divisor.equals(0), weights(graph, "sample_weight", axes)
+    if labels.row_class is not None and labels.invalid is not None:
+        own = formula.row_factors(graph, labels.row_class)
+        by_row = functools.reduce(operator.mul, own, graph.operand("row_weight", axes[:1]))
+        weight = where(skipped, 0, where(labels.invalid, math.nan, by_row)) * weight
+    if loss and gradient:
+        upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
+    elif gradient:
+        upstream = weights(graph, "grad_output", axes) * (1 / divisor).astype(real)
+    counts_late = loss and labels.row_class is None
 
-    # A first look at the labels alone, where the count or the range check must precede the first write.
-    steps: list[Step]
-    counts_late = labels.invalid is None and loss
-    if labels.invalid is None:
-        is_early: Size = ("&&", "counted", ("<", "counted", COUNT_LATE))
-        steps = [Map(axes, sums=(count,), when=is_early if loss else "counted")]
-        divisor = where(counted & (graph.integer("counted") < COUNT_LATE) if loss else counted, count, normalizer)
-    else:
-        factors += [graph.operand("row_weight", axes[:1]), choose(labels.invalid, math.nan, 1, real)]
-        steps, divisor = [Map(axes[:1], sums=(count,), when="counted")], where(counted, count, normalizer)
-        if graph.can_refuse:
-            faults = total(choose(labels.invalid, 1, 0, real))
-            steps = [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)]
-    void = divisor.equals(0)
-    skipped = labels.ignored | void
-
-    terms = formula(graph, graph.array("logits", axes), labels)
-    # Whatever does not vary along a row is multiplied once for the row.
-    weight = functools.reduce(operator.mul, sorted([*factors, *terms.factors], key=lambda factor: len(factor.axes)))
-
-    stores: dict[str, Field] = {}
-    sums: tuple[Field, ...] = ()
-    scalars: dict[str, Field] = {}
-    if loss:
-        value = where(skipped, 0, times(weight, terms.value))
-        stores["losses"] = graph.result(value * where(void, 0, 1 / divisor).astype(real))
-        sums = (total(value), total(kept)) if counts_late else (total(value),)
-        final = where(counted, sums[-1], normalizer) if counts_late else divisor
-        reduced = where(final.equals(0), 0, sums[0] / final)
-        scalars = {"reduced": reduced.astype("float64" if graph.dtype == "float64" else "float32"), "divisor": final}
-    if gradient:
+    def results(edges: Edges, masked: Callable[[Field], Field]) -> tuple[dict[str, Field], list[Field]]:
+        """The stores, and the loss and the gradient before they are divided or rounded."""
+        terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
+        factor = weight if terms.coefficient is None else weight * terms.coefficient
         if loss:
-            upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
-        else:
-            upstream = weights(graph, "grad_output", axes) * (1 / divisor).astype(real)
-        stores["dlogits"] = graph.result(where(skipped, 0, scaled(weight, upstream) * terms.slope))
-    steps.append(Map(axes, stores, sums, flush_subnormals=True))
-    return [*steps, Scalars(scalars)] if scalars else steps
+            values.append(masked(edges.times(factor, terms.value)))
+            stores["losses"] = graph.result(values[0] * where(divisor.equals(0), 0, 1 / divisor).astype(real))
+        if gradient:
+            values.append(masked(edges.scaled(factor, upstream) * terms.slope))
+            stores["dlogits"] = graph.result(values[-1])
+        return stores, values
+
+    stores, values = results(Edges(), lambda value: where(skipped, 0, value))
+    sums = tuple(map(total, [values[0], kept][: loss + counts_late]))
+    shortcut = None
+    if "plain" in graph.variant:
+        quick, values = results(_NO_EDGES, lambda value: value)
+        # A row of class labels that is skipped has the weight 0, which is enough unless it meets an infinity.
+        doubts = [] if labels.row_class is not None else [_is_unusual(graph, labels.target, divisor)]
+        doubts.append(functools.reduce(operator.or_, map(is_nan, values)))
+        shortcut = Shortcut(quick, (values[0], constant(1, real))[: len(sums)], tuple(doubts))
+    steps.append(Map(axes, stores, sums, flush_subnormals=True, shortcut=shortcut))
+    if not loss:
+        return steps
+    final = where(graph.integer("counted") > 0, sums[1], divisor) if counts_late else divisor
+    reduced = where(final.equals(0), 0, sums[0] / final).astype(dtypes.PRECISION[graph.dtype])
+    return [*steps, Scalars({"reduced": reduced, "divisor": final})]
 
 
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:

@@ -145,9 +145,7 @@ def power(x: Field, exponent: Field) -> Field:
 
 def times(coefficient: Field, value: Field) -> Field:
     """The product with ``value ≥ 0``, where 0 times infinity is 0 and 0 times NaN is NaN."""
-    if len(coefficient.axes) < len(value.axes):
-        return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
-    return coefficient * where(coefficient.equals(0), at_most(value, 0), value)
+    return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
 
 
 def scaled(coefficient: Field, value: Field) -> Field:
