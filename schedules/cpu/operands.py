@@ -19,6 +19,9 @@ from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.vectorise import Vectors
 from tvmops.schedules.fields import name_of
 
+#: Bytes to read ahead in an operand that is converted.
+_AHEAD = 2048
+
 
 def repeat_items(
     f: Function, lanes: int, repeat: Expr, skip: Expr, count: Expr, start: Callable[[Expr], Callable[..., None]]
@@ -67,6 +70,7 @@ def _write_convert(lanes: int, dtype: str, f: Function) -> None:
     def write(stored: str, decoded: Callable[[Expr], Expr]) -> None:
         source, converted = f.memory(address, stored), f.memory(to, dtype)
         with f.loop(0, count, step) as at:
+            source.prefetch(at + _AHEAD // dtypes.ITEMSIZE[stored])
             converted.store(at, decoded(source.load(at, lanes)))
 
     _by_type(f, code, dtype, lanes, write)

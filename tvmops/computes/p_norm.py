@@ -11,7 +11,7 @@ import math
 import operator
 
 from tvmops.computes.field import Field, is_nan, sqrt, where
-from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, total
+from tvmops.computes.graph import Axes, Graph, Map, Reduce, Shortcut, Step, largest, total
 from tvmops.computes.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, scaled, with_sign_of
 
 _SHIFT = 64
@@ -60,11 +60,14 @@ def small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[F
 
     plain = total(raised(magnitude), over)
     floor = graph.integer("length").astype("float64") * (4 * FORMATS[graph.precision].smallest)
-    doubtful = (plain < floor) | plain.equals(math.inf)
+    doubtful = (plain < floor) | (plain > FORMATS[graph.precision].largest)
     peak = _peak(magnitude, p, over, doubtful)
     rescaled = doubtful & _is_ordinary(peak)
     powers = where(rescaled, total(raised(magnitude / peak), over, rescaled), plain)
-    root = sqrt(powers) if graph.variant == "2" else where(_is_ordinary(powers), power(powers, 1 / p), powers)
+    if graph.variant == "2":
+        root = sqrt(powers.astype(graph.precision)).astype("float64")
+    else:
+        root = where(_is_ordinary(powers), power(powers, 1 / p), powers)
     # Scaling by the peak comes last, so that the carried norm can shift it first.
     return where(rescaled, peak.astype("float64"), root), where(rescaled, root, 1)
 
@@ -120,6 +123,13 @@ def any_slope(p: Field, magnitude: Field, carried: Field) -> Field:
     return where((magnitude < math.inf) & (norm < math.inf), slope, limit)
 
 
+def _ordinary_slope(graph: Graph, ratio: Field) -> Field:
+    """``sign(ratio) · |ratio|^(p-1)``, for ``p ≥ 2``."""
+    if graph.variant == "above-2":
+        return where(abs(ratio) > 0, with_sign_of(ratio, power(abs(ratio), graph.number("p") - 1)), ratio)
+    return ratio * abs(ratio) if graph.variant == "3" else ratio
+
+
 def gradient(graph: Graph) -> list[Step]:
     """``grad_output · sign(x) · (|x| / norm)^(p-1)``, and 0 where x or the norm is 0."""
     axes = graph.axes("size")
@@ -133,12 +143,12 @@ def gradient(graph: Graph) -> list[Step]:
         slope = where(shifted.equals(norm), 1 / graph.operand("ties", axes), where(is_nan(norm), norm, 0))
     elif graph.variant == "general":
         slope = any_slope(graph.number("p"), magnitude, carried)
-    elif graph.variant == "above-2":
-        ratio = shifted / norm
-        slope = where(ratio > 0, power(ratio, graph.number("p") - 1), ratio)
     else:
-        slope = shifted / norm
-        slope = slope * slope if graph.variant == "3" else slope
+        slope = _ordinary_slope(graph, shifted / norm)
     vanishes = magnitude.equals(0) if graph.variant in ("0", "1") else magnitude.equals(0) | norm.equals(0)
     upstream = graph.operand("grad_output", axes)
-    return [Map(axes, {"dx": graph.result(scaled(with_sign_of(x, where(vanishes, 0, slope)), upstream))})]
+    stores = {"dx": graph.result(scaled(with_sign_of(x, where(vanishes, 0, slope)), upstream))}
+    if graph.variant not in ("2", "3", "above-2"):
+        return [Map(axes, stores)]
+    quick = _ordinary_slope(graph, x / carried) * upstream
+    return [Map(axes, stores, shortcut=Shortcut({"dx": graph.result(quick)}, (), (is_nan(quick) | (carried <= 0),)))]

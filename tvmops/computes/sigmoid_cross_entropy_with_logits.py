@@ -15,7 +15,7 @@ def _terms(graph: Graph, x: Field, labels: Labels, edges: Edges) -> Terms:
     parts, positive = logistic(x), x.view(FORMATS[x.dtype].signed) >= 0
     against, agreeing = where(positive, no, yes), where(positive, yes, no)
     value = fma(yes + no, parts.tail, edges.times(against, parts.magnitude))
-    return Terms(None, value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
+    return Terms(value, with_sign_of(x, (against - agreeing * parts.decay) * parts.high))
 
 
 forward, gradient, both, rescale = passes(Formula(_terms))

@@ -20,8 +20,8 @@ def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges
     else:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
         focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
-    slope = focus * fma(confidence * edges.finite(softplus), gamma.astype(x.dtype), error)
-    return Terms(weight, focus * softplus, where(hot, -slope, slope))
+    slope = fma(confidence * gamma.astype(x.dtype), edges.finite(softplus), error)
+    return Terms(softplus, where(hot, -slope, slope), weight, focus)
 
 
 def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) -> Terms:
@@ -34,12 +34,12 @@ def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) 
     error_slope = (against - agreeing) * parts.high * parts.low
     bounded, gamma_narrow = edges.finite(entropy), gamma.astype(x.dtype)
     if graph.variant.endswith("square"):
-        focus, slope = error * error, error * fma(error, missed - doubt, bounded * error_slope * gamma_narrow)
-    else:
-        error = at_least(error, FORMATS[x.dtype].smallest)
-        focus = power(error, gamma)
-        slope = focus * fma(bounded * (error_slope / error), gamma_narrow, missed - doubt)
-    return Terms(weight, edges.times(focus, entropy), with_sign_of(x, slope))
+        # One of the two factors goes into the slope, which spares it a division.
+        slope = fma(bounded, error_slope * gamma_narrow, error * (missed - doubt))
+        return Terms(edges.times(error, entropy), with_sign_of(x, slope), weight, error)
+    error = at_least(error, FORMATS[x.dtype].smallest)
+    slope = fma(bounded, error_slope / error * gamma_narrow, missed - doubt)
+    return Terms(entropy, with_sign_of(x, slope), weight, power(error, gamma))
 
 
 def _terms(graph: Graph, x: Field, labels: Labels, edges: Edges) -> Terms:

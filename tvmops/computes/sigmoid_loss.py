@@ -60,11 +60,19 @@ _NO_EDGES = Edges(operator.mul, operator.mul, lambda x: x)
 
 
 class Terms(NamedTuple):
-    """A loss is ``coefficient · value``, and its derivative by the logit is ``coefficient · slope``."""
+    """A loss is ``balance · focus · value``, and its derivative by the logit ``balance · focus · slope``.
 
-    coefficient: Field | None
+    The two factors are ready sooner than the rest, so their products keep off the longest chain of operations.
+    """
+
     value: Field
     slope: Field
+    balance: Field | None = None
+    focus: Field | None = None
+
+
+def _product(first: Field, second: Field | None) -> Field:
+    return first if second is None else first * second
 
 
 class Formula(NamedTuple):
@@ -131,12 +139,12 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     def results(edges: Edges, masked: Callable[[Field], Field]) -> tuple[dict[str, Field], list[Field]]:
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
-        factor = weight if terms.coefficient is None else weight * terms.coefficient
+        factor = _product(weight, terms.balance)
         if loss:
-            values.append(masked(edges.times(factor, terms.value)))
+            values.append(masked(edges.times(_product(factor, terms.focus), terms.value)))
             stores["losses"] = graph.result(values[0] * where(divisor.equals(0), 0, 1 / divisor).astype(real))
         if gradient:
-            values.append(masked(edges.scaled(factor, upstream) * terms.slope))
+            values.append(masked(_product(edges.scaled(factor, upstream), terms.focus) * terms.slope))
             stores["dlogits"] = graph.result(values[-1])
         return stores, values
 

@@ -17,6 +17,9 @@ from tvmops.computes.graph import Axes, Graph, Map, Reduce, Scalars, Step, large
 from tvmops.computes.loss import is_ignored, refusal
 from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, log1p, log2, scaled, times
 
+#: Adding this changes no number, not even -0, so a term that may be left out becomes one masked addition.
+NOTHING = -0.0
+
 
 def _peak(z: Field, along: Axis) -> Field:
     """The maximum. With a negative number's bits flipped, and a positive one's sign, bits order as numbers do."""
@@ -43,7 +46,7 @@ class Softmax:
 
     def _rest(self) -> Field:
         ties = total(choose(self.is_top, 1, 0, self.dtype), (self.along,))
-        return (total(where(self.is_top, 0, self.decay), (self.along,)) + (ties - 1)).astype(self.dtype)
+        return (total(where(self.is_top, NOTHING, self.decay), (self.along,)) + (ties - 1)).astype(self.dtype)
 
     def sum(self, terms: Field) -> Field:
         """The sum over each row."""
@@ -66,8 +69,8 @@ class Labelled(Softmax):
 
     def _rest(self) -> Field:
         self._own_gap, self._others = (
-            self.sum(where(self.is_hot, self.gap, 0)),
-            self.sum(where(self.is_hot, 0, self.decay)),
+            self.sum(where(self.is_hot, self.gap, NOTHING)),
+            self.sum(where(self.is_hot, NOTHING, self.decay)),
         )
         self._own_decay = exp_of_minus(self._own_gap)
         return super()._rest() if self._apart_from_peak else self._others + (self._own_decay - 1)
