@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from tvm import tirx
 
@@ -63,6 +64,17 @@ def name_of(field: Field) -> str:
     """The parameter that the field comes from."""
     assert field.source is not None
     return field.source.name
+
+
+def supply_uniform(kernel: Any, field: Field) -> Expr | None:
+    """For a kernel of any target: the value of a field without axes that is a parameter or an earlier step's sum."""
+    if kind_of(field) == "scalar":
+        return kernel.slot(name_of(field), field.dtype)
+    if kind_of(field) == "wanted":
+        return kernel.wanted(name_of(field))
+    if kind_of(field) == "operand":
+        return kernel.program.read_operand(field, kernel)
+    return kernel.program.scalars[field](kernel) if field in kernel.program.scalars else None
 
 
 def the_one(kind: str, root: Field) -> Field:

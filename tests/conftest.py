@@ -60,7 +60,8 @@ def _target(request):
     return request.param.removesuffix("-emulated")
 
 
-DEVICES = ["opencl", "cuda-emulated", "cuda"]
+# Compiling for these takes most of the suite's time.
+DEVICES = [pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "cuda-emulated", "cuda")]
 target = pytest.fixture(_target, name="target", params=["llvm", *DEVICES])
 device_target = pytest.fixture(_target, name="device_target", params=DEVICES)
 

@@ -127,6 +127,7 @@ def test_a_type_s_bundle_holds_all_that_its_calls_need(random, name, dtype, targ
         assert {form for form, _ in replay.rehearse(workload, target, backward_passes=2)} <= set(held)
 
 
+@pytest.mark.slow
 def test_the_loader_picks_the_best_architecture_or_refuses(tmp_path, random, without_jit, monkeypatch):
     if host.family(HOST) != "x86-64" or len(host.architectures()) < 3:
         pytest.skip("needs a CPU with AVX2")
@@ -237,6 +238,7 @@ def test_a_bad_setting_is_named(tmp_path):
     assert "TVMOPS_JIT is 'maybe'" in python(call, check=False, TVMOPS_JIT="maybe").stderr
 
 
+@pytest.mark.slow
 def test_an_opencl_bundle(tmp_path, random, without_jit):
     command("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")
     without_jit()
@@ -244,6 +246,7 @@ def test_an_opencl_bundle(tmp_path, random, without_jit):
     assert_accurate("label_smooth", Case((normal(random, 33, 71).astype(np.float16),), {}), "float16", "opencl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "image"), [((7, 5), "sm_75"), ((8, 9), "sm_80"), ((12, 0), "compute_80")])
 def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, image):
     require_program("g++")

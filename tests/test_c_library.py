@@ -14,6 +14,8 @@ from helpers import ROOT, assert_close, command, require_program
 from tvmops.compiler import toolchain
 from tvmops.runtime import host
 
+pytestmark = pytest.mark.slow
+
 HOST = host.architectures()[-1]
 FAMILY = host.family(HOST)
 OTHER = {"x86-64": "aarch64", "aarch64": "x86-64"}[FAMILY]

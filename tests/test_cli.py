@@ -41,6 +41,7 @@ def test_show_refuses(arguments, status, text):
     assert text in command("show", "mul", *arguments.split(), status=status)
 
 
+@pytest.mark.slow
 def test_commands_on_opencl():
     assert "(opencl)" in command("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
     assert "(opencl, group" in command("bench", "label_smooth", "--quick", "--target", "opencl")
@@ -91,6 +92,7 @@ def test_bench_does_not_time_wrong_results(planted_fault):
     assert "so they were not timed" in command("bench", "label_smooth", "--quick", "--no-torch", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "peers"), [("--no-torch", {"numpy"}), ("--torch", {"eager", "compile"})])
 def test_bench(tmp_path, flag, peers):
     output = command(

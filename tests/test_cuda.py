@@ -36,6 +36,7 @@ def test_the_bindings_match_nvidia_s_header():
     assert header.constant("CU_STREAM_LEGACY") == cuda.LEGACY_STREAM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["torch-emulated", "cupy-emulated"])
 def test_a_call_only_launches_on_the_current_stream(random, request, emulator, name):
     with libraries.opened(name, request) as library:
@@ -100,6 +101,7 @@ def test_a_gradient_cannot_cross_devices(request):
         tvmops.mul(library.put(np.ones((2, 2), np.float32)), torch.ones(2, 2, requires_grad=True))
 
 
+@pytest.mark.slow
 def test_host_arrays_leave_no_memory_behind(random, emulator):
     gc.collect()
     gc.disable()
@@ -119,6 +121,7 @@ def test_arrays_on_two_gpus_are_refused(request, emulator):
             tvmops.mul(x, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_an_older_gpu_with_a_small_grid(random, dtype):
     require_program("g++")
@@ -164,6 +167,7 @@ def test_a_cached_kernel_runs_with_no_compiler_loaded(emulator):
     python(source, PYTHONPATH=libraries.__file__.rpartition("/")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "outcome"),
     [

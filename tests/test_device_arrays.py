@@ -10,6 +10,8 @@ import libraries
 import tvmops
 from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, normal
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["pyopencl", "torch-emulated", "cupy-emulated", "dlpack-emulated", "torch", "cupy"]
 LAYOUTS = {
     "contiguous": np.copy,

@@ -16,6 +16,8 @@ from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import gpu as templates
 from tvmops.schedules.gpu.machine import machine_of
 
+pytestmark = pytest.mark.slow
+
 ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.own_entries), *device.ENTRIES]
 SAMPLES = {
     "map": ("label_smooth", "forward", "general"),

@@ -42,6 +42,14 @@ def test_the_pool_keeps_to_its_limit(megabytes, kept):
     assert int(python(source, TVMOPS_POOL_MB=megabytes).stdout) == kept
 
 
+def test_by_default_the_pool_has_room_for_two_of_the_largest_results():
+    pool.clear()
+    blocks = [pool.empty(2**30) for _ in range(3)]
+    del blocks
+    assert pool.kept() == 2 * 2**30
+    pool.clear()
+
+
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_contiguous_input_is_not_copied(random, convert):
     calls = every_function(random, 1500, 500)

@@ -9,6 +9,8 @@ import pytest
 from helpers import ROOT, require_program
 from tvmops import dtypes, ops
 
+pytestmark = pytest.mark.slow
+
 
 def findings(tmp_path, *arguments):
     """Oclgrind's log. Its status says nothing of what it found."""

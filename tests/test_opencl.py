@@ -41,6 +41,7 @@ def without_float64(device):
         yield device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ops.catalogue())
 def test_float32_is_within_its_bounds_without_float64(without_float64, name):
     report = accuracy.verify(name, "float32", target="opencl")
@@ -52,6 +53,7 @@ def test_float64_is_refused_where_the_device_lacks_it(without_float64):
         tvmops.p_norm([1.0], target="opencl")
 
 
+@pytest.mark.slow
 def test_float64_in_integers_is_exact(without_float64, random):
     special = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1.7e308, 1 + 2.0**-52, 2.0**-53, 3e-45, 3.4028235677e38]
     a, b = (random.standard_normal(20_000) * 10 ** random.choice([0, 0, 1, -17, 30, -42, 140.0], 20_000) for _ in "ab")
@@ -116,6 +118,7 @@ def test_a_launch_is_cut_to_the_largest_grid(random, monkeypatch):
         assert_accurate("p_norm", Case((normal(random, 300, 700),), {"axis": 1}), target="opencl")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_allows_fewer_work_items_is_built_again(random, monkeypatch):
     sizes, launch = set(), opencl.Queue.launch
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 100)

@@ -27,6 +27,11 @@ def cases(random, dtype=np.float32):
     for rows, classes in ((3301, 91), *((5000, narrow) for narrow in range(2, 7))):
         options = {"sample_weight": random.random(classes), "reduction": "mean"}
         yield "sigmoid_focal_loss", Case((values(rows, classes), random.integers(0, classes + 1, rows)), options)
+    # A plain kernel: with rows that agree, rows that differ, and an infinity that its shortcut cannot take.
+    for rows, classes in ((3301, 91), (40_000, 3), (9, 5001)):
+        x, labels = values(rows, classes), np.where(np.arange(rows) % 700 < 3, np.arange(rows) % 3, classes)
+        x[-2, 1], labels[-2] = np.inf, -100
+        yield "sigmoid_focal_loss", Case((x, labels), {"sample_weight": 1 + (labels == 1), "reduction": "sum"})
     for shape, axis in (((300_001,), 0), ((2100, 21), 1), ((300, 2100), 0), ((90, 19, 27), 1)):
         yield "p_norm", Case((values(*shape),), {"axis": axis})
     for shape, axis in (((2101, narrow), 1) for narrow in range(2, 9)):
@@ -38,6 +43,7 @@ def cases(random, dtype=np.float32):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", range(7))
 def test_every_choice_of_every_knob(random, turn):
     def choose(spec):
@@ -56,6 +62,7 @@ def test_unknown_knobs_and_values_are_refused():
         knobs.resolve(declared, {"width": 3})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("arch", host.architectures()[:-1])
 def test_older_instruction_sets(random, arch, dtype):
@@ -64,6 +71,7 @@ def test_older_instruction_sets(random, arch, dtype):
             assert_accurate(operator, case, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", ["x86-64-v4", "aarch64"])
 def test_the_loops_of_other_vector_widths(random, tmp_path, monkeypatch, machine):
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path))

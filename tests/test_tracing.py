@@ -160,6 +160,7 @@ def operator_calls(name):
     return calls.noted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DIFFERENTIABLE, *COMPANIONS, "clip"])
 def test_opcheck(name):
     for operator, arguments in operator_calls(name):
@@ -254,6 +255,7 @@ def test_numpy_arrays_break_the_graph():
     assert compiled(torch.ones(()), np.array([3.0, 4.0])) == 6
 
 
+@pytest.mark.slow
 def test_a_target_inside_a_graph():
     def function(x, w, y):
         return tvmops.p_norm(x, axis=1, target="opencl")

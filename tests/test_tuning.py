@@ -254,6 +254,7 @@ def test_the_check_is_strict_where_a_workload_s_own_would_not_be():
         assert "outside their bounds" in problem.fault(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "opencl"])
 def test_a_job_from_a_script_without_a_main_guard(calls, target):  # noqa: F811
     script = calls.with_name("script.py")
@@ -265,6 +266,7 @@ def test_a_job_from_a_script_without_a_main_guard(calls, target):  # noqa: F811
     assert {one.device.target for one in records.read([tuned.own_log()])} == {target}
 
 
+@pytest.mark.slow
 def test_cuda_candidates_are_checked_and_timed(emulator):
     (task,) = tasks.find([Workload.from_fields({**CALL, "grad_output": "float32[3001]"})], "cuda")
     specs = [KernelSpec(*task.form, "cuda", "sm_80", knobs) for knobs in ((), (("map_vectors", 1),))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from tvmops.schedules.builder import Expr
 from tvmops.schedules.cpu.builder import Function, Memory, spread
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
-from tvmops.schedules.fields import kind_of, name_of
+from tvmops.schedules.fields import supply_uniform
 from tvmops.schedules.planner import Planner
 from tvmops.schedules.sizes import Count
 
@@ -73,7 +74,7 @@ class Kernel(Function):
         self.program = program
         self.frame, self.task, self._scratch = self.parameters
         self.scratch_bytes = 0
-        self._scalars = Vectors(self, 1, self._supply)
+        self._scalars = Vectors(self, 1, functools.partial(supply_uniform, self))
         self._read: dict[tuple[str, str], Expr] = {}
 
     def slot_address(self, name: str) -> Expr:
@@ -108,15 +109,6 @@ class Kernel(Function):
         if name in self.program.temporaries:
             return tirx.const(True)
         return tirx.NE(self.slot(name), tirx.const(0, "int64"))
-
-    def _supply(self, field: Field) -> Expr | None:
-        if kind_of(field) == "scalar":
-            return self.slot(name_of(field), field.dtype)
-        if kind_of(field) == "wanted":
-            return self.wanted(name_of(field))
-        if kind_of(field) == "operand":
-            return self.program.read_operand(field, self)
-        return self.program.scalars[field](self) if field in self.program.scalars else None
 
     def uniform(self, field: Field, lanes: int = 1) -> Expr:
         """A field without axes, computed on entry, in every lane."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from tvmops.computes.field import Field
 from tvmops.computes.graph import Graph
 from tvmops.runtime.plan import Launch, Plan
 from tvmops.schedules.builder import Expr
-from tvmops.schedules.fields import Values, kind_of, name_of
+from tvmops.schedules.fields import Values, name_of, supply_uniform
 from tvmops.schedules.gpu.arithmetic import Arithmetic
 from tvmops.schedules.gpu.builder import POINTER, Function, Memory, small, wide
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
@@ -64,7 +65,7 @@ class Kernel(Function):
         self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self._first_task = tirx.Var("first_task", "int64")
         self.task = self.let(self._first_task + wide(self._block_number))
-        self._uniform = self.arithmetic.values(self, self._supply)
+        self._uniform = self.arithmetic.values(self, functools.partial(supply_uniform, self))
 
     def slot(self, name: str | Count, dtype: str = "int64") -> Expr:
         """A parameter or a derived size."""
@@ -99,15 +100,6 @@ class Kernel(Function):
         with self.when(inside):
             entry.set(self.array(name_of(field), field.dtype).load(position))
         return entry.value
-
-    def _supply(self, field: Field) -> Expr | None:
-        if kind_of(field) == "scalar":
-            return self.slot(name_of(field), field.dtype)
-        if kind_of(field) == "wanted":
-            return self.wanted(name_of(field))
-        if kind_of(field) == "operand":
-            return self.program.read_operand(field, self)
-        return self.program.scalars[field](self) if field in self.program.scalars else None
 
     def uniform(self, field: Field) -> Expr:
         """A field without axes, computed on entry."""

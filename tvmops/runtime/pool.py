@@ -41,12 +41,18 @@ _free: collections.deque[_Block] = collections.deque()
 
 
 @functools.cache
-def limit() -> int:
-    """The bytes that may be kept, from ``TVMOPS_POOL_MB``."""
+def _chosen() -> int | None:
     text = os.environ.get("TVMOPS_POOL_MB", "").strip()
     if text and not text.isdecimal():
         raise BadValueError(f"TVMOPS_POOL_MB is {text!r}; expected a whole number of megabytes, or 0 to keep nothing")
-    return int(text or _DEFAULT_MEGABYTES) << 20
+    return int(text) << 20 if text else None
+
+
+def limit() -> int:
+    """The bytes that may be kept: ``TVMOPS_POOL_MB``, or else room for the largest result and its gradient too."""
+    if (chosen := _chosen()) is not None:
+        return chosen
+    return (_DEFAULT_MEGABYTES << 20) + 2 * max((block.size for block in _free.copy()), default=0)
 
 
 def kept() -> int:
@@ -80,16 +86,16 @@ class _Lease:
     """Holds a block for as long as any array or tensor looks at it."""
 
     def __init__(self, block: _Block, size: int) -> None:
-        self._block, self._limit = block, limit()
+        self._block = block
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (block.address, False)}
 
     def __del__(self) -> None:
         # At exit, this module's names may be gone already.
         try:
-            if self._block.size <= self._limit:
+            if (chosen := _chosen()) is None or self._block.size <= chosen:
                 self._block.advise("MADV_FREE")
                 _free.append(self._block)
-            while kept() > self._limit:
+            while kept() > limit():
                 _free.popleft()
         except (IndexError, AttributeError, TypeError):
             pass
@@ -97,5 +103,5 @@ class _Lease:
 
 def empty(size: int) -> NDArray[Any]:
     """`size` bytes with any contents."""
-    limit()
+    _chosen()
     return np.asarray(_Lease(_take(size), size))

@@ -13,7 +13,7 @@ from torch.nn._reduction import legacy_get_string
 import tvmops
 from tvmops.errors import NotFiniteError
 from tvmops.ops import checks
-from tvmops.torch._results import as_type, loss_type, widened
+from tvmops.torch._tensors import as_type, is_channels_last, loss_type, widened, with_channels_last
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -23,6 +23,9 @@ __all__ = [
     "normalize",
     "vector_norm",
 ]
+
+#: With fewer, rows are so short that a copy with the classes apart is quicker.
+_FEWEST_CLASSES_LAST = 6
 
 
 def binary_cross_entropy_with_logits(
@@ -37,6 +40,10 @@ def binary_cross_entropy_with_logits(
     """``torch.nn.functional.binary_cross_entropy_with_logits``, whose result has the type of `target`."""
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
+    if is_channels_last(input) and input.shape == target.shape and weight is None and pos_weight is None:
+        return with_channels_last(
+            lambda x, z: binary_cross_entropy_with_logits(x, z, reduction=reduction), input, target
+        )
     dtype = loss_type(input, target.dtype if target.is_floating_point() else input.dtype)
     loss = tvmops.sigmoid_cross_entropy_with_logits(
         widened(input, dtype, reduction),
@@ -63,17 +70,19 @@ def cross_entropy(
     """``torch.nn.functional.cross_entropy``, with the classes on the second axis."""
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    dtype, is_batch = input.dtype, input.dim() > 1
+    dtype, axis = input.dtype, 1 if input.dim() > 1 else 0
+    if is_channels_last(input) and input.shape[1] >= _FEWEST_CLASSES_LAST:
+        input, target, axis = input.movedim(1, -1), target.movedim(1, -1) if target.shape == input.shape else target, -1
     if target.is_floating_point():
         dtype = torch.promote_types(dtype, target.dtype)
         dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
-    elif not is_batch and target.shape == (1,):
+    elif axis == 0 and target.shape == (1,):
         target = target[0]
     dtype = loss_type(input, dtype)
     loss = tvmops.softmax_cross_entropy(
         widened(input, dtype, reduction),
         target,
-        axis=int(is_batch),
+        axis=axis,
         label_smoothing=label_smoothing,
         weight=weight,
         ignore_index=ignore_index,

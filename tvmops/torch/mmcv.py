@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.torch._results import as_type, loss_type
+from tvmops.torch._tensors import as_type, loss_type
 
 __all__ = ["SigmoidFocalLoss", "SoftmaxFocalLoss", "sigmoid_focal_loss", "softmax_focal_loss"]
 
 
 def _typed(loss: Tensor, logits: Tensor, reduction: str) -> Tensor:
-    return as_type(loss, logits.dtype if reduction == "none" else loss_type(logits, logits.dtype))
+    dtype = logits.dtype
+    return as_type(loss, dtype if reduction == "none" else loss_type(logits, dtype))
 
 
 def sigmoid_focal_loss(

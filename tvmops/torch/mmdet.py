@@ -11,12 +11,18 @@ from torch import Tensor
 import tvmops
 from tvmops.ops import checks
 from tvmops.torch import functional
-from tvmops.torch._results import as_type, loss_type, widened
+from tvmops.torch._tensors import as_type, loss_type, widened
 
 __all__ = ["CrossEntropyLoss", "FocalLoss"]
 
 #: What mmdetection adds to ``avg_factor``.
 _EPSILON = torch.finfo(torch.float32).eps
+
+
+def _is_readable(factor: Tensor) -> bool:
+    """Whether it can become a number, whose arithmetic is far quicker, with no stall and no loss to a graph."""
+    is_plain = type(factor) is Tensor and factor.is_cpu and factor.numel() == 1 and not factor.requires_grad
+    return is_plain and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack()
 
 
 class _Loss(torch.nn.Module):  # type: ignore[misc]
@@ -28,6 +34,8 @@ class _Loss(torch.nn.Module):  # type: ignore[misc]
         if avg_factor is not None and reduction == "sum":
             name = type(self).__name__
             raise checks.bad_value(name, "avg_factor", 'was given with reduction="sum"', '"mean" or "none"')
+        if isinstance(avg_factor, Tensor) and _is_readable(avg_factor):
+            avg_factor = avg_factor.item()
         divisor = 1 if reduction != "mean" else elements if avg_factor is None else avg_factor + _EPSILON
         return divisor if self.loss_weight == 1 else divisor / self.loss_weight if self.loss_weight else math.inf
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.torch._results import as_type
+from tvmops.torch._tensors import as_type
 
 __all__ = ["ForCausalLMLoss"]
 
