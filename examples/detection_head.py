@@ -60,13 +60,12 @@ def anchors(size):
 
 
 def picture(size, boxes):
-    """Noise with three rectangles whose colour tells their class, and the one-hot targets of the anchors on them."""
+    """Noise with a red, a green and a blue rectangle, each a class, and the one-hot targets of the anchors on them."""
     image, targets = 0.1 * torch.randn(3, size, size), torch.zeros(len(boxes), CLASSES)
-    for kind in torch.randint(CLASSES, (3,)).tolist():
+    for kind, colour in enumerate(torch.eye(3)):
         sides = torch.randint(size // 4, size // 2, (2,))
         low = (torch.rand(2) * (size - sides)).long()
         high = low + sides
-        colour = torch.tensor([kind % 4 - 1.5, kind // 4 % 4 - 1.5, kind // 16 - 2.0])
         image[:, low[0] : high[0], low[1] : high[1]] = colour[:, None, None]
         shared = (torch.minimum(boxes[:, 2:], high) - torch.maximum(boxes[:, :2], low)).clamp(min=0).prod(1)
         covered = (boxes[:, 2:] - boxes[:, :2]).prod(1) + sides.prod() - shared
@@ -78,7 +77,7 @@ def train(focal_loss, steps, size, channels):
     """The loss and the seconds of each step."""
     torch.manual_seed(0)
     model, boxes = Detector(channels).to(memory_format=torch.channels_last), anchors(size)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.003)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.001)
     for _ in range(steps):
         images, targets = map(torch.stack, zip(*(picture(size, boxes) for _ in range(2)), strict=True))
         positives, start = max(targets.sum().item(), 1), time.perf_counter()

@@ -382,5 +382,12 @@ def test_a_module_is_its_function(name):
     assert taken == set(inspect.signature(function).parameters) - {"target", "out"}
 
 
+def test_a_module_keeps_every_digit_of_its_weights():
+    x, z = torch.randn(2, 3).double(), torch.ones(2, 3)
+    for weight in (0.1, [0.1, 0.2, 0.3]):
+        expected = tvmops.sigmoid_cross_entropy_with_logits(x, z, pos_weight=weight, reduction="mean")
+        assert tvmops.torch.SigmoidCrossEntropyLoss(pos_weight=weight)(x, z) == expected
+
+
 def test_the_package_is_imported_when_it_is_asked_for():
     python("import sys, tvmops; assert 'torch' not in sys.modules; tvmops.torch.mmdet.FocalLoss()")

@@ -262,7 +262,7 @@ X, W, BOTH = np.ones((2, 3)), np.ones((4, 3)), np.ones(6)
         (lambda: tvmops.normalize(np.ones((2, 3, 4)), axis=(0, 2)), "several that are adjacent"),
         (lambda: tvmops.global_norm([X, [1]]), r"arrays\[1\] holds int64"),
         (lambda: tvmops.global_norm([X, None]), r"arrays\[1\] is NoneType"),
-        (lambda: tvmops.global_norm([torch.ones(1, requires_grad=True)]), "requires a gradient"),
+        (lambda: tvmops.clip_by_global_norm_([torch.ones(1, requires_grad=True)], 1), "requires a gradient"),
         (lambda: tvmops.clip_by_global_norm_([X, [1.0]], 1), r"arrays\[1\] is a list"),
         (lambda: tvmops.clip_by_global_norm_([X, np.broadcast_to(1.0, 2)], 1), r"arrays\[1\] is read-only"),
         (

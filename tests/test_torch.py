@@ -235,18 +235,22 @@ def test_backward_frees_the_inputs(function):
 
 
 @every
-@pytest.mark.parametrize(
-    "wrapper",
-    [lambda f: lambda x: checkpoint(f, x, use_reentrant=False), lambda f: torch.compile(f, backend="aot_eager")],
-    ids=["checkpoint", "compile"],
-)
-def test_inside_pytorch_s_wrappers(function, wrapper):
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_activation_checkpointing(function, use_reentrant):
     def step(x):
         return function(x * 2).square().sum()
 
     x = leaf()
-    torch.compiler.reset()
-    assert torch.equal(*(torch.autograd.grad(f(x), x)[0] for f in (wrapper(step), step)))
+    checkpoint(step, x, use_reentrant=use_reentrant).backward()
+    assert torch.equal(x.grad, torch.autograd.grad(step(x), x)[0])
+
+
+def test_a_checkpointed_loss_holds_no_gradient():
+    x, z = leaf(2048, 1024), torch.ones(2048, 1024)
+    tvmops.runtime.pool.clear()
+    loss = checkpoint(lambda x: entropy(x, z, reduction="sum"), x, use_reentrant=False)
+    assert loss.requires_grad
+    assert tvmops.runtime.pool.kept() == x.nbytes
 
 
 def test_many_operators_and_backward_inside_one_compiled_function():

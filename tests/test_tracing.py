@@ -226,6 +226,16 @@ def test_a_number_that_changes_at_every_step_does_not_compile_again():
     assert counter.frame_count <= 2
 
 
+def test_options_and_upstream_numbers_that_are_arguments():
+    def step(x, axes, weight, upstream):
+        norms = tvmops.p_norm(x, axis=axes), tvmops.softmax_cross_entropy(x, x > 0, weight=weight)
+        return *norms, tvmops.normalize_grad(upstream, x), tvmops.normalize_grad(x.float().sum(), x)
+
+    compiled, x = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager"), torch.randn(4, 3, 2).half()
+    for arguments in (((1, 2), [1.5, 2.5], 2.0), ((0, 2), [1.5, 3.5], 3.0)):
+        assert_agree(compiled, step, (x, *arguments))
+
+
 def test_rows_that_depend_on_the_data():
     def step(x, w, y):
         (kept,) = torch.nonzero(y > 1, as_tuple=True)

@@ -13,6 +13,7 @@ from tvmops.frameworks.call import Call, Inputs
 from tvmops.frameworks.public import is_watched_by_dynamo
 
 _Tensor, _grad_enabled = torch.Tensor, torch.is_grad_enabled
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 
 
@@ -78,6 +79,8 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             else:
                 others.append(_without_copies(value))
                 held.append(None)
+        if _saving_hooks(False):
+            call.save_memory()
         ctx.kept = call, others
         ctx.save_for_backward(*held)
         return result

@@ -51,6 +51,9 @@ class Call(abc.ABC):
         self.residuals += (array,)
         return array
 
+    def save_memory(self) -> None:  # noqa: B027
+        """Let go of what is as large as an input and can be computed again, as activation checkpointing asks."""
+
     def take(self, name: str, value: Any) -> Any:
         """The argument `name`, as kernels in the call's place can read it."""
         if not isinstance(value, Array) or value.place is self.place:

@@ -48,7 +48,9 @@ def _has_tensor(value: Any) -> bool:
 
 
 def _fixed(value: Any, varies: bool) -> Any:
-    """An option is a constant of the graph, even where Dynamo would make a symbol of it."""
+    """An option, or a number in a list, is a constant of the graph, even where Dynamo would make a symbol of it."""
+    if isinstance(value, tuple | list):
+        return type(value)([_fixed(item, False) for item in value])
     return guard_scalar(value) if not varies and isinstance(value, int | float) else value
 
 

@@ -2,7 +2,7 @@
 
 An operator takes the function's parameters in order, less ``out``. One that may be an array or a number is two: the
 tensor, and then the number. Last come the tensors that need a gradient, and whether autocast was on. It returns the
-function's results and then its residuals, which ``NAME_backward`` takes. Exported programs depend on all this.
+function's results and then its residuals, which ``NAME_backward`` takes.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks.array import Array, Shape, Slots, constant
+from tvmops.frameworks.call import under_tracer
 from tvmops.frameworks.device import Mirror, ones
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
@@ -166,6 +167,8 @@ def full_grad_output(function: str, value: Any, place: Place, shape: Shape, dtyp
     """
     given = grad_output(function, value, shape)
     frameworks.refuse_tracked(function, ("grad_output",), (given,))
+    if isinstance(given, Array) and not given.shape and under_tracer.get() and isinstance(place, places.Nowhere):
+        given = 1.0
     if not isinstance(given, Array) or (given.place is places.HOST and not given.shape):
         return ones(place, dtype).broadcast_to(shape), float(given.view()) if isinstance(given, Array) else given
     given = given if given.dtype == dtype else frameworks.autocast(given, "lower")

@@ -79,7 +79,7 @@ class Norms(Call):
     def _gradient(self, upstream: Array, x: Array, exact: Array) -> Any:
         (p, variant, precision), dx = norms.power_of(self.p, x.dtype), Output(self.name, x, x.shape, x.dtype)
         carried = device.scratch(self.place, (), precision)
-        self.place.kernel(norms.SETTLE, precision, precision)(1, *exact.operand(()), 0, carried.address)
+        self.place.kernel(norms.SETTLE, x.dtype, precision)(1, *exact.operand(()), 0, carried.address)
         operands = (*carried.operand(x.shape), *checks.slots(upstream, x.shape), *constant(1.0))
         self.place.kernel(norms.GRADIENT, x.dtype, precision, variant)(x.size, p, *operands, x.contiguous(), dx.address)
         return dx.deliver()

@@ -98,9 +98,10 @@ class Loss(Call):
     #: That of the unreduced loss.
     loss_shape: Shape
     rules: LabelRules
-    #: The divisor that the forward pass found, which spares backward from counting again. `launch` may set it to one
-    #: that it has assumed for the early gradient, which then needs a correction.
+    #: The divisor that the forward pass found, which spares backward from counting again.
     known_divisor: Array | float | None = None
+    #: `launch` sets this where it has taken the early gradient without a count, which then needs a correction.
+    assumed_divisor: int | None = None
     _correction = 1.0
     #: The gradient for an upstream gradient of 1, from the forward pass until the first backward pass takes it.
     early: list[Output] | None = None
@@ -154,17 +155,25 @@ class Loss(Call):
             self.launch(inputs, ONE, results, (self.early[0].address,))
         else:
             self.launch(inputs, (), results, ())
-        if self.known_divisor is None:
-            self.known_divisor = divisor.value
-        elif isinstance(self.known_divisor, int) and divisor.value:
-            self._correction = self.known_divisor / divisor.value
+        self.known_divisor = self.assumed_divisor or divisor.value
+        if self.assumed_divisor and divisor.value:
+            self._correction = self.assumed_divisor / divisor.value
         return loss.deliver()
+
+    def save_memory(self) -> None:
+        if self.early:
+            self.early.clear()
 
     def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
         upstream, inputs = self.take("grad_output", upstream), self.here(inputs)
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
         slots = checks.slots(upstream, self.loss_shape, () if self.reduced or not self.loss_shape else None)
         self.launch(inputs, slots, (), (dlogits.address,))
+        return dlogits
+
+    def _early_again(self, scale: float, inputs: Inputs) -> Output:
+        dlogits = Output(self.name, inputs[0], self.shape, self.dtype)
+        self.launch(inputs, constant(scale), (0, 0, 0), (dlogits.address,))
         return dlogits
 
     def backward(self, grad_output: Array | float, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
@@ -179,9 +188,9 @@ class Loss(Call):
             dlogits = None
         if not _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
             del dlogits
-            return (self._gradient(factor, saved()).deliver(),)
+            return (self._early_again(factor, saved()).deliver(),)
         # A second backward pass takes the same two steps, so that it gives the same bits.
-        dlogits = dlogits or self._gradient(1.0, saved())
+        dlogits = dlogits or self._early_again(1.0, saved())
         if factor != 1:
             self.place.kernel(self.rescale, self.dtype, self.dtype)(math.prod(self.shape), factor, dlogits.address)
         return (dlogits.deliver(),)

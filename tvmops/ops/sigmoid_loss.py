@@ -163,7 +163,7 @@ class SigmoidLoss(loss.Loss):
         elif counted and self.dense and self.reduced and results and (self.early or not dlogits):
             # An early gradient assumes that no label is ignored, and is corrected when it is scaled.
             normalizer, counted = rows, COUNT_LATE
-            self.known_divisor = rows if dlogits else None
+            self.assumed_divisor = rows if dlogits else None
         if type(labels) is device.Mirror and not self.dense:
             self._check_range(labels.host)
         if self.weighs_rows:

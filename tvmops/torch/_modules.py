@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,12 @@ class _Loss(torch.nn.Module):  # type: ignore[misc]
         for name, value in options.items():
             setattr(self, name, value)
         for name, value in weights.items():
-            self.register_buffer(name, None if value is None else torch.as_tensor(value))
+            if isinstance(value, int | float):
+                setattr(self, name, value)
+            else:
+                # Through NumPy, a list keeps every digit.
+                is_ready = value is None or isinstance(value, Tensor)
+                self.register_buffer(name, value if is_ready else torch.tensor(np.asarray(value)))
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}

@@ -146,8 +146,11 @@ class CrossEntropyLoss(_Loss):
         avg_factor: Any = None,
         reduction_override: str | None = None,
         ignore_index: int | None = None,
+        **kwargs: Any,
     ) -> Tensor:
-        """With `use_mask`, `label` is the masks and `weight` the class of each."""
+        """With `use_mask`, `label` is the masks, `weight` the class of each, and any other keyword has no effect."""
+        if kwargs and not self.use_mask:
+            raise checks.bad_type("CrossEntropyLoss", next(iter(kwargs)), "was given", "no such argument")
         reduction = reduction_override or self.reduction
         ignore_index = self.ignore_index if ignore_index is None else ignore_index
         class_weight = self.class_weight
