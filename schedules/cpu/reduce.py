@@ -121,26 +121,29 @@ class _Template:
                 f.leave()
         lanes, count = self.program.lanes, f.let(tile.outers * tile.inners)
         given = {field: f.scratch(self.capacity, memory_type(field)) for field in work.given}
-        found = {field: f.scratch(self.capacity, field.dtype) for field in work.reductions}
+        # Whole vectors spill past a tile's results, which only its private memory has room for.
+        is_chunk = f.slot(self.cuts.chunks) > 1
+        spare = {field: f.scratch(self.capacity, field.dtype).address for field in work.reductions}
+        found = {field: f.memory(pick(is_chunk, spare[field], totals[field].address), field.dtype) for field in spare}
         wanted = f.cell(zeros("int32", lanes))
         if work.needed is not None:
             with f.loop(0, count, lanes) as at:
                 needed = self._values(f, tile, totals, at, count - at)[work.needed]
                 wanted.set(wanted.value | to_memory(tirx.And(needed, first_lanes(count - at, lanes))))
-        with f.loop(0, count, lanes) as at:
-            for field, memory in found.items():
-                memory.store(at, zeros(field.dtype, lanes))
         with f.when(tirx.const(True) if work.needed is None else f.fold(wanted.value, tirx.bitwise_or) < 0):
+            with f.when(f.slot(self.step.axes[2].name) > 1), f.loop(0, count, lanes) as at:
+                for field, memory in found.items():
+                    memory.store(at, zeros(field.dtype, lanes))
             with f.loop(0, count, lanes) as at:
                 values = self._values(f, tile, totals, at, count - at)
                 for field, memory in given.items():
                     memory.store(at, to_memory(values[field]))
             looks_ahead = any(work is other for other in [one for one in self.passes if one.needed is None][1:2])
             Sweep(f, self.step.axes, work, tile, given, found, looks_ahead).write()
-        for field, memory in found.items():
-            partial = totals[field].from_element(tile.chunk * f.slot(self.results))
-            with f.loop(0, count, lanes) as at:
-                partial.store(at, memory.load(at, lanes), count - at)
+            for field, memory in found.items():
+                partial = totals[field].from_element(tile.chunk * f.slot(self.results))
+                with f.when(is_chunk), f.loop(0, count, lanes) as at:
+                    partial.store(at, memory.load(at, lanes), count - at)
         return f
 
     def join(self, work: Pass) -> Kernel:

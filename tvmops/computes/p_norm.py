@@ -34,8 +34,11 @@ def _peak(magnitude: Field, p: Field, over: Axes, needed: Field | None = None) -
 def carry(graph: Graph, base: Field, *factors: Field) -> Field:
     """The carried form of a float64 norm, which is given as a product whose parts stay in range where it does not."""
     form, norm = FORMATS[graph.precision], functools.reduce(operator.mul, factors, base)
-    scale = where(norm > form.largest, 2.0**-_SHIFT, choose(norm < form.smallest, 2.0**_SHIFT, 1, "float64"))
-    return where(scale.equals(1), norm, -functools.reduce(operator.mul, factors, base * scale)).astype(graph.precision)
+    is_large = norm > form.largest
+    shifted = functools.reduce(
+        operator.mul, factors, base * choose(is_large, -(2.0**-_SHIFT), -(2.0**_SHIFT), "float64")
+    )
+    return where(is_large | (norm < form.smallest), shifted, norm).astype(graph.precision)
 
 
 def _by_shift(carried: Field, large: float, small: float, plain: float) -> Field:
