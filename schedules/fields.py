@@ -10,6 +10,8 @@ from tvm import tirx
 from tvmops.computes.field import Field
 from tvmops.schedules.builder import Body, Expr
 
+#: Terms that a lane or a thread adds in the type of the arithmetic, before the sum goes on in float64.
+RUN = 16
 #: How each kind of reduction combines two values. 0 is neutral for both.
 COMBINE = {"sum": tirx.Add, "max": tirx.Max}
 

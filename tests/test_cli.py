@@ -59,6 +59,12 @@ def test_a_target_that_is_missing_fails_only_when_it_is_named(monkeypatch):
     assert "target cuda     PROBLEM: the cuda target" in command("doctor", "--target", "cuda", status=1)
 
 
+def test_show_offers_only_the_variants_of_its_target():
+    assert "class-plain" in command(
+        "show", "sigmoid_focal_loss", "--target", "cuda", "--variant", "class-plain", status=2
+    )
+
+
 def test_list():
     assert [line.split()[0] for line in command("list").splitlines()[2:]] == list(ops.catalogue())
 

@@ -12,6 +12,7 @@ from tvmops.compiler import llvm
 from tvmops.compiler.tracing import trace
 from tvmops.evaluation.suite import Case
 from tvmops.runtime import host
+from tvmops.runtime.spec import Knob
 from tvmops.schedules import cpu, knobs
 from tvmops.schedules.cpu.machine import MACHINES
 
@@ -55,7 +56,7 @@ def test_every_choice_of_every_knob(random, turn):
 
 
 def test_unknown_knobs_and_values_are_refused():
-    declared = (knobs.Knob("width", 2, (1, 2)),)
+    declared = (Knob("width", 2, (1, 2)),)
     with pytest.raises(ValueError, match="no knob 'height'"):
         knobs.resolve(declared, {"height": 1})
     with pytest.raises(ValueError, match="width is 3"):

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Base of every exception that tvmops raises on purpose."""
+    """Base of every exception that tvmops raises on purpose, but `MemoryError`."""
 
 
 class BadValueError(Error, ValueError):

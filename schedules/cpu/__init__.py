@@ -7,12 +7,13 @@ from typing import Any
 
 from tvmops.computes.graph import Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.runtime.plan import Plan
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.cpu import map as elementwise
 from tvmops.schedules.cpu import matmul, reduce
 from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.operands import single_value
 from tvmops.schedules.cpu.program import Program
-from tvmops.schedules.knobs import Knob, resolve
+from tvmops.schedules.knobs import resolve
 
 _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine], tuple[Knob, ...]]]] = {
     Map: (elementwise.schedule, elementwise.knobs),

@@ -13,6 +13,7 @@ from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Map, Scalars, Shortcut
 from tvmops.runtime.plan import STATUS
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
 from tvmops.schedules.cpu import stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
@@ -21,13 +22,9 @@ from tvmops.schedules.cpu.operands import Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.rows import Rows, look_up
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
-from tvmops.schedules.fields import kind_of, name_of, reachable
-from tvmops.schedules.knobs import Knob
+from tvmops.schedules.fields import RUN, kind_of, name_of, reachable
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
-
-#: Terms that a lane adds in the type of the arithmetic, before the sum goes on in float64.
-RUN = 16
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:

@@ -11,13 +11,13 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Matmul
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.packing import Matrix
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.fields import the_one
-from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
 

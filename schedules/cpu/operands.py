@@ -24,28 +24,25 @@ _AHEAD = 2048
 
 
 def repeat_items(
-    f: Function, lanes: int, repeat: Expr, skip: Expr, count: Expr, start: Callable[[Expr], Callable[..., None]]
+    program: Program, f: Function, items: Memory, to: Memory, repeat: Expr, skip: Expr, count: Expr
 ) -> None:
-    """Cover `count` positions with items that fill `repeat` each, the first of them less `skip`.
+    """Cover `count` positions of `to` with `items` that fill `repeat` each, the first of them less `skip`.
 
-    ``start(item)`` gives a function that writes one vector, from its position and its offset in the item. A vector
-    may run into the next item, which then overwrites it.
+    A vector may run into the next item, which then overwrites it.
     """
-    items = f.let(quotient(skip + count + repeat - 1, repeat))
-    with f.when(repeat <= lanes), f.loop(0, items) as item:
-        start(item)(item * repeat - skip, 0)
-    with f.otherwise(), f.loop(0, items) as item:
-        write, origin = start(item), f.let(item * repeat - skip)
-        with f.loop(greatest(origin, 0), least(origin + repeat, count), lanes) as at:
-            write(at, at - origin)
-
-
-def repeat_fixed(f: Function, lanes: int, repeat: int, skip: Expr, count: Expr, items: Memory, to: Memory) -> None:
-    """`repeat_items` for a constant `repeat`, where the items are the elements of `items`."""
-    with f.loop(0, quotient(skip + count + repeat - 1, repeat), lanes) as item:
+    lanes, fixed = program.machine.lanes(to.dtype), program.knobs["map_width"]
+    wanted = f.let(quotient(skip + count + repeat - 1, repeat))
+    with f.when(repeat == fixed), f.loop(0, wanted, lanes) as item:
         vector = [items.load(item, lanes)]
-        for start in range(0, repeat * lanes, lanes):
-            to.store(item * repeat - skip + start, shuffle(vector, [(start + lane) // repeat for lane in range(lanes)]))
+        for start in range(0, fixed * lanes, lanes):
+            to.store(item * fixed - skip + start, shuffle(vector, [(start + lane) // fixed for lane in range(lanes)]))
+    with f.otherwise():
+        with f.when(repeat <= lanes), f.loop(0, wanted) as item:
+            to.store(item * repeat - skip, spread(items.load(item), lanes))
+        with f.otherwise(), f.loop(0, wanted) as item:
+            value, origin = spread(items.load(item), lanes), f.let(item * repeat - skip)
+            with f.loop(greatest(origin, 0), least(origin + repeat, count), lanes) as at:
+                to.store(at, value)
 
 
 def _by_type(
@@ -132,14 +129,8 @@ def _write_stage(program: Program, dtype: str, f: Function) -> None:
             turn.set(0)
             row.set(pick(row.value + 1 == operand.outer, 0, row.value + 1))
 
-    def begin(item: Expr) -> Callable[..., None]:
-        value = spread(items.load(item), lanes)
-        return lambda at, _: staged.store(at, value)
-
-    with f.when(repeat == program.knobs["map_width"]):
-        repeat_fixed(f, lanes, program.knobs["map_width"], skip, count, items, staged)
-    with f.otherwise(), f.when(repeat > 1):
-        repeat_items(f, lanes, repeat, skip, count, begin)
+    with f.when(repeat > 1):
+        repeat_items(program, f, items, staged, repeat, skip, count)
 
 
 class Block(NamedTuple):

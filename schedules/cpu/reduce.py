@@ -14,6 +14,7 @@ from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Reduce
+from tvmops.runtime.spec import Knob
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, first_lanes, zeros
@@ -22,7 +23,6 @@ from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.sweeps import Sweep, Tile
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import COMBINE, kind_of, name_of
-from tvmops.schedules.knobs import Knob
 from tvmops.schedules.passes import Pass
 from tvmops.schedules.sizes import Count
 

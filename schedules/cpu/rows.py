@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.schedules.builder import Expr, index, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
-from tvmops.schedules.cpu.operands import Block, Reader, repeat_fixed, repeat_items
+from tvmops.schedules.cpu.operands import Block, Reader, repeat_items
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import kind_of, name_of, reachable
@@ -87,21 +85,14 @@ class Rows:
         return f.let(pick(tirx.NE(f.fold(differences.value, tirx.bitwise_or), tirx.const(0, dtype)), 1, 0)) > 0
 
     def _repeat(self, field: Field, rows: Expr, skip: Expr, count: Expr) -> Block:
-        f, lanes, width, fixed = self._f, self._lanes, self._width, self._f.program.knobs["map_width"]
+        f, lanes, width = self._f, self._lanes, self._width
         by_row, repeated = self._by_row[field], self._repeated[field]
-
-        def begin(row: Expr) -> Callable[..., None]:
-            value = spread(by_row.load(row), lanes)
-            return lambda at, _: repeated.store(at, value)
 
         address, mask = f.cell(by_row.address), f.cell(-1)
         with f.when(width > 1):
             address.set(repeated.address)
             with f.when(self._varies(by_row, rows)):
-                with f.when(width == fixed):
-                    repeat_fixed(f, lanes, fixed, skip, count, by_row, repeated)
-                with f.otherwise():
-                    repeat_items(f, lanes, width, skip, count, begin)
+                repeat_items(f.program, f, by_row, repeated, width, skip, count)
             with f.otherwise():
                 repeated.store(0, spread(by_row.load(0), lanes * f.program.knobs["map_vectors"]))
                 mask.set(0)

@@ -17,11 +17,11 @@ from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory
-from tvmops.schedules.fields import COMBINE, kind_of, name_of
+from tvmops.schedules.fields import COMBINE, RUN, kind_of, name_of
 from tvmops.schedules.passes import Pass
 
-#: Terms that a lane adds before the sum goes on in float64, and the longest row that counts as short.
-_RUN, _SHORT = 16, 20
+#: The longest row that counts as short.
+_SHORT = 20
 #: The shortest row whose results bypass the caches. Its two ends do not.
 _STREAMED_ROW = 256
 
@@ -163,11 +163,11 @@ class Sweep:
                 self._ends(result, origin, origin, first)
             else:
                 # A short row does without the wide vectors, whose folding would cost more than its terms.
-                end = f.let(pick(rows <= _RUN * lanes // 2, first, end))
+                end = f.let(pick(rows <= RUN * lanes // 2, first, end))
             known = self._known(lambda memory: spread(memory.load(result), wide))
-            with f.loop(first, end, _RUN * wide) as start:
+            with f.loop(first, end, RUN * wide) as start:
                 runs = self._runs(wide)
-                with f.loop(start, least(start + _RUN * wide, end), wide) as at:
+                with f.loop(start, least(start + RUN * wide, end), wide) as at:
                     self._prefetch(at, wide)
                     values = self._values(wide, lambda memory: memory.load(at, wide), known, at - origin, True)
                     self._add(runs, values)

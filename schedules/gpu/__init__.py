@@ -7,12 +7,13 @@ from typing import Any
 
 from tvmops.computes.graph import Copy, Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.runtime.plan import Plan
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.gpu import copy, matmul, reduce
 from tvmops.schedules.gpu import map as elementwise
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import single_value
 from tvmops.schedules.gpu.program import Program
-from tvmops.schedules.knobs import Knob, resolve
+from tvmops.schedules.knobs import resolve
 
 _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine], tuple[Knob, ...]]]] = {
     Map: (elementwise.schedule, elementwise.knobs),

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-
 from tvmops.computes.graph import Copy
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.builder import quotient
 from tvmops.schedules.gpu.builder import wide
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.program import Program
-from tvmops.schedules.knobs import Knob
-from tvmops.schedules.sizes import Count
+from tvmops.schedules.planner import elements
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
@@ -21,7 +18,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
 
 def schedule(program: Program, step: Copy) -> None:
     """Add the launch of `step`."""
-    size = program.derive("size", functools.reduce(operator.mul, (Count(axis.name) for axis in step.axes)))
+    size = program.derive("size", elements(step.axes))
     f = program.launch("copy", size.pieces(program.knobs["copy_threads"]), program.knobs["copy_threads"])
     rest, places = f.cell(f.task * f.threads + wide(f.thread)), {"source": f.cell(0), "destination": f.cell(0)}
     with f.when(rest.value < f.slot(size)):

@@ -12,19 +12,16 @@ from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Map, Scalars
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient
-from tvmops.schedules.fields import Values, kind_of, name_of, reachable
+from tvmops.schedules.fields import RUN, Values, kind_of, name_of, reachable
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import Cursor, Reader, VectorReader
 from tvmops.schedules.gpu.program import Kernel, Program
-from tvmops.schedules.knobs import Knob
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
-
-#: Terms that a thread adds in the type of the arithmetic, before the sum goes on in float64.
-_RUN = 16
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
@@ -126,7 +123,7 @@ def _join(program: Program, step: Map, tasks: Count, partials: Count) -> None:
             own.set(math.binary(tirx.Add, "float64", own.value, part))
         total = collective.across(f, collective.whole_block(f), tirx.Add, "float64", own.value)
         with f.when(f.thread == 0):
-            scaled = math.binary(tirx.Mul, "float64", total, math.constant(_RUN, "float64"))
+            scaled = math.binary(tirx.Mul, "float64", total, math.constant(RUN, "float64"))
             f.workspace(totals, "float64").store(number, scaled)
         program.scalars[field] = functools.partial(_read_total, tasks, totals, number)
 
@@ -150,16 +147,16 @@ def schedule(program: Program, step: Map) -> None:
     math, fields, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
     totals, stride = [f.zero("float64") for _ in terms], f.let(f.slot(tasks) * (f.threads * lanes))
     end = f.slot(size) if step.only_if is None else pick(f.uniform(step.only_if), f.slot(size), 0)
-    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, end, stride * (_RUN // lanes)) as start:
+    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, end, stride * (RUN // lanes)) as start:
         runs = [f.zero(term.dtype) for term in terms]
-        with f.loop(start, least(start + stride * (_RUN // lanes), f.slot(size)), stride) as position:
+        with f.loop(start, least(start + stride * (RUN // lanes), f.slot(size)), stride) as position:
             count = f.let(small(least(f.slot(size) - position, lanes)))
             vector = fields.at(f.let(position), count)
             for lane, values in enumerate(vector):
                 for term, run in zip(terms, runs, strict=True):
                     value = tirx.Select(count > lane, values[term], math.constant(0, term.dtype))
                     # Scaled down, a run cannot overflow where its mean is finite.
-                    run.set(math.function("fma", term.dtype, value, math.constant(1 / _RUN, term.dtype), run.value))
+                    run.set(math.function("fma", term.dtype, value, math.constant(1 / RUN, term.dtype), run.value))
             f.store_results(step.stores, vector, position, count)
         for term, run, total in zip(terms, runs, totals, strict=True):
             total.set(math.binary(tirx.Add, "float64", total.value, math.convert(run.value, term.dtype, "float64")))

@@ -13,6 +13,7 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.computes.graph import Matmul
+from tvmops.runtime.spec import Knob
 from tvmops.schedules.builder import Expr
 from tvmops.schedules.fields import the_one
 from tvmops.schedules.gpu import tensor_cores
@@ -20,7 +21,6 @@ from tvmops.schedules.gpu.builder import small
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
 from tvmops.schedules.gpu.panels import Block, Panel, Vector
 from tvmops.schedules.gpu.program import Kernel, Program
-from tvmops.schedules.knobs import Knob
 from tvmops.schedules.sizes import Count
 
 

@@ -16,19 +16,16 @@ from tvm import tirx
 
 from tvmops.computes.field import Field
 from tvmops.computes.graph import Reduce
+from tvmops.runtime.spec import Knob
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, index, least, pick, quotient, remainder
-from tvmops.schedules.fields import COMBINE, Values, kind_of, name_of
+from tvmops.schedules.fields import COMBINE, RUN, Values, kind_of, name_of
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.program import Program
-from tvmops.schedules.knobs import Knob
 from tvmops.schedules.passes import Pass
 from tvmops.schedules.sizes import Count
-
-#: Terms that a thread adds before the sum goes on in float64.
-_RUN = 16
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
@@ -150,7 +147,7 @@ class _Thread:
         """One pass over this block's chunk."""
         f, math, lanes = self.f, self.f.arithmetic, self.f.program.lanes
         # A pass with one sum waits for its loads, and so has several in flight. Any other has arithmetic to do.
-        together = _RUN // lanes if len(work.reductions) == 1 else 1
+        together = RUN // lanes if len(work.reductions) == 1 else 1
 
         def visit(add: Callable[[Field, Expr], None]) -> None:
             outside = self._values()
@@ -158,9 +155,9 @@ class _Thread:
             origin = f.let((self.result - column) * self.length + column)
             first, stride = f.let(self.chunk * f.slot(self.template.chunk)), f.let(wide(self.groups.members) * lanes)
             end = f.let(least(first + f.slot(self.template.chunk), self.length))
-            with f.loop(first + self.member * lanes, end, stride * (_RUN // lanes)) as start:
+            with f.loop(first + self.member * lanes, end, stride * (RUN // lanes)) as start:
                 runs = {field: f.zero(field.inputs[0].dtype) for field in work.reductions}
-                with f.loop(start, least(start + stride * (_RUN // lanes), end), stride * together) as top:
+                with f.loop(start, least(start + stride * (RUN // lanes), end), stride * together) as top:
                     rows = [f.let(top + stride * number) for number in range(together)]
                     places = [
                         (row, f.let(small(least(end - row, lanes))), f.let(origin + row * self.inner)) for row in rows

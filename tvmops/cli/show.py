@@ -57,7 +57,8 @@ def command(
     """Print the code of one kernel. This needs no device."""
     entries = {entry.step: entry for entry in ops.catalogue()[operator].entries if target in entry.targets}
     entry = entries[_chosen("--pass", step, list(entries))]
-    dtype, variant = _chosen("--dtype", dtype, entry.types), _chosen("--variant", variant, entry.variants)
+    variants = list(dict.fromkeys(one.variant for one in entry.forms(target)))
+    dtype, variant = _chosen("--dtype", dtype, entry.types), _chosen("--variant", variant, variants)
     try:
         arch = arch or places.for_host_arrays(target).device.arch
     except SetupError:

@@ -1,1 +1,1 @@
-"""Turn a compute, a schedule and its knobs into an artifact. Imported only when the cache misses."""
+"""Turn a compute, a schedule and its knobs into an artifact. A call imports it only when the cache misses."""

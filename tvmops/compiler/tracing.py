@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 
 from tvmops.computes.graph import Graph, Step
-from tvmops.runtime.spec import KernelSpec
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import KernelSpec, Knob
 from tvmops.schedules import cpu, gpu
 from tvmops.schedules.cpu import machine as cpu_machine
 from tvmops.schedules.gpu import machine as gpu_machine

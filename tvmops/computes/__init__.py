@@ -1,1 +1,1 @@
-"""The operators' mathematics, as TVM tensor expressions. Nothing here names a loop order, a width or a target."""
+"""The operators' mathematics, as TVM tensor expressions. Nothing here names a loop order or a vector width."""

@@ -95,7 +95,7 @@ def _reduce(source: Source, inputs: tuple[Field, ...], over: Axes, reducer: Any,
 
 
 def total(value: Field, over: Axes | None = None, needed: Field | None = None) -> Field:
-    """The float64 sum over some axes, by default all. Schedules add at most 24 terms in the type of `value`."""
+    """The float64 sum over some axes, by default all. A term passes at most 24 additions in its own type."""
     return _reduce(
         Source("sum", needed=needed), (value,), over or value.axes, te.sum, lambda at: value.at(at).astype("float64")
     )

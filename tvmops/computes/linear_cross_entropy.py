@@ -9,6 +9,7 @@ from tvmops.computes import graph as graphs
 from tvmops.computes import softmax
 from tvmops.computes.field import Field, constant, fma, where
 from tvmops.computes.graph import Graph, Map, Matmul, Reduce, Scalars, Step
+from tvmops.computes.loss import divisor_of, reciprocal
 from tvmops.computes.softmax_cross_entropy import terms
 from tvmops.computes.vector_math import tanh
 
@@ -18,7 +19,7 @@ def labels(graph: Graph) -> list[Step]:
     rows, classes = graph.axes("rows classes")
     read, count, faults = softmax.read_labels(graph, (rows,), classes, counts_weights=True)
     stores = {"label": read.label, "row_weight": read.weight, "upstream": graph.operand("grad_output", (rows,))}
-    divisor = where(graph.integer("counted") > 0, count, graph.operand("normalizer", (), "float64"))
+    divisor = divisor_of(graph, count)
     return [*softmax.look_at_labels(graph, (rows,), stores, count, faults), Scalars({"divisor": divisor})]
 
 
@@ -47,7 +48,7 @@ def both(graph: Graph) -> list[Step]:
         z = _rounded_product(z, steepness)
     known = softmax.Rows(graph.array("label", rows, "int32"), graph.array("row_weight", rows))
     loss, slope, _ = terms(graph, axes, z, known)
-    skipped, factor = (known.label < 0) | divisor.equals(0), softmax.reciprocal(graph, divisor)
+    skipped, factor = (known.label < 0) | divisor.equals(0), reciprocal(graph, divisor)
     dlogits = softmax.gradient_of(slope, graph.array("upstream", rows) * factor * steepness, skipped)
     return [Reduce(axes, {"losses": where(skipped, 0, loss * factor), "dlogits": dlogits}, flush_subnormals=True)]
 

@@ -1,8 +1,9 @@
-"""What all losses share: the rules for their labels, and the scaling of a gradient."""
+"""What all losses share: the rules for their labels and their divisor, and the scaling of a gradient."""
 
 from __future__ import annotations
 
-from tvmops.computes.field import Field
+from tvmops import dtypes
+from tvmops.computes.field import Field, where
 from tvmops.computes.graph import Graph, Map, Scalars, Step
 from tvmops.runtime import labels
 
@@ -21,6 +22,22 @@ def is_ignored(graph: Graph, index: Field) -> Field:
 def refusal(graph: Graph, faults: Field) -> Scalars:
     """The step that ends a call on the host, given the number of labels out of range."""
     return Scalars(require=faults.equals(0) | has_rule(graph, labels.NAN_OUT_OF_RANGE))
+
+
+def divisor_of(graph: Graph, count: Field) -> Field:
+    """The mean's `count`, or the normalizer."""
+    return where(graph.integer("counted") > 0, count, graph.operand("normalizer", (), "float64"))
+
+
+def reciprocal(graph: Graph, divisor: Field) -> Field:
+    """The factor that a divisor stands for: 0 for one of 0."""
+    return where(divisor.equals(0), 0, 1 / divisor).astype(graph.precision)
+
+
+def reduced_results(graph: Graph, summed: Field, divisor: Field) -> Scalars:
+    """The last step of a loss."""
+    reduced = where(divisor.equals(0), 0, summed / divisor).astype(dtypes.PRECISION[graph.dtype])
+    return Scalars({"reduced": reduced, "divisor": divisor})
 
 
 def rescale(graph: Graph) -> list[Step]:

@@ -8,10 +8,9 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvmops import dtypes
 from tvmops.computes.field import Field, at_least, at_most, constant, is_nan, where
-from tvmops.computes.graph import Axes, Graph, Map, Scalars, Shortcut, Step, position, total
-from tvmops.computes.loss import has_rule, is_ignored, refusal, rescale
+from tvmops.computes.graph import Axes, Graph, Map, Shortcut, Step, position, total
+from tvmops.computes.loss import divisor_of, has_rule, is_ignored, reciprocal, reduced_results, refusal, rescale
 from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, finite, log1p, scaled, times
 from tvmops.runtime.labels import COUNT_LATE, IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
 
@@ -110,14 +109,14 @@ def _is_unusual(graph: Graph, dense: Field, divisor: Field) -> Field:
 
 def _first_look(graph: Graph, axes: Axes, labels: Labels, count: Field, loss: bool) -> tuple[list[Step], Field]:
     """The steps on the labels alone, where the count or the range check must precede the first write; the divisor."""
-    counted, normalizer = graph.integer("counted"), graph.operand("normalizer", (), "float64")
     if labels.invalid is None and loss:
+        counted, normalizer = graph.integer("counted"), graph.operand("normalizer", (), "float64")
         step = Map(axes, sums=(count,), when=("&&", "counted", ("<", "counted", COUNT_LATE)))
         return [step], where((counted > 0) & (counted < COUNT_LATE), count, normalizer)
     if labels.invalid is None or not graph.can_refuse:
-        return [Map(axes[:1], sums=(count,), when="counted")], where(counted > 0, count, normalizer)
+        return [Map(axes[:1], sums=(count,), when="counted")], divisor_of(graph, count)
     faults = total(choose(labels.invalid, 1, 0, graph.precision))
-    return [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)], where(counted > 0, count, normalizer)
+    return [Map(axes[:1], sums=(count, faults)), refusal(graph, faults)], divisor_of(graph, count)
 
 
 def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list[Step]:
@@ -142,7 +141,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         factor = _product(weight, terms.balance)
         if loss:
             values.append(masked(edges.times(_product(factor, terms.focus), terms.value)))
-            stores["losses"] = graph.result(values[0] * where(divisor.equals(0), 0, 1 / divisor).astype(real))
+            stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
         if gradient:
             values.append(masked(_product(edges.scaled(factor, upstream), terms.focus) * terms.slope))
             stores["dlogits"] = graph.result(values[-1])
@@ -161,8 +160,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     if not loss:
         return steps
     final = where(graph.integer("counted") > 0, sums[1], divisor) if counts_late else divisor
-    reduced = where(final.equals(0), 0, sums[0] / final).astype(dtypes.PRECISION[graph.dtype])
-    return [*steps, Scalars({"reduced": reduced, "divisor": final})]
+    return [*steps, reduced_results(graph, sums[0], final)]
 
 
 def passes(formula: Formula) -> tuple[Callable[[Graph], list[Step]], ...]:

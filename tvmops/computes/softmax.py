@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tvmops import dtypes
 from tvmops.computes.field import Axis, Field, where
-from tvmops.computes.graph import Axes, Graph, Map, Reduce, Scalars, Step, largest, position, total
-from tvmops.computes.loss import is_ignored, refusal
+from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, position, total
+from tvmops.computes.loss import divisor_of, is_ignored, reciprocal, reduced_results, refusal
 from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, log1p, log2, scaled, times
 
 #: Adding this changes no number, not even -0, so a term that may be left out becomes one masked addition.
@@ -128,11 +128,6 @@ def look_at_labels(graph: Graph, rows: Axes, stores: dict[str, Field], count: Fi
     return [Map(rows, stores, (count, faults)), refusal(graph, faults)]
 
 
-def reciprocal(graph: Graph, divisor: Field) -> Field:
-    """The factor that a divisor stands for: 0 for one of 0."""
-    return where(divisor.equals(0), 0, 1 / divisor).astype(graph.precision)
-
-
 def gradient_of(slope: Field, upstream: Field, skipped: Field) -> Field:
     """An element's gradient, where a slope of 0 times infinity is 0."""
     return where(skipped | slope.equals(0), 0, upstream * slope)
@@ -151,7 +146,7 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
         read, count, faults = read_labels(graph, rows, axes[1], counts_weights)
         first = look_at_labels(graph, rows, stores | {"label": read.label, "row_weight": read.weight}, count, faults)
         known = Rows(graph.temporary("label", rows, "int32"), graph.temporary("row_weight", rows, real))
-    divisor = where(graph.integer("counted") > 0, count, graph.operand("normalizer", (), "float64"))
+    divisor = divisor_of(graph, count)
     skipped = divisor.equals(0) if known is None else (known.label < 0) | divisor.equals(0)
 
     loss, slope, statistics = formula(graph, axes, graph.array("logits", axes), known)
@@ -161,11 +156,10 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
 
     weighted = where(skipped, 0, times(sample_weight, graph.temporary("row_loss", rows, real)))
     summed = total(weighted)
-    reduced = where(divisor.equals(0), 0, summed / divisor).astype(dtypes.PRECISION[graph.dtype])
     losses = {"losses": graph.result(weighted * reciprocal(graph, divisor))}
     return [
         *first,
         Reduce(axes, results, flush_subnormals=True),
         Map(rows, losses, (summed,), when=("||", "losses", "reduced")),
-        Scalars({"reduced": reduced, "divisor": divisor}),
+        reduced_results(graph, summed, divisor),
     ]

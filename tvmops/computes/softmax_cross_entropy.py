@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tvmops.computes.field import Field, fma, where
 from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, position
-from tvmops.computes.loss import is_ignored
+from tvmops.computes.loss import is_ignored, reciprocal
 from tvmops.computes.loss import rescale as rescale
-from tvmops.computes.softmax import Labelled, Rows, Softmax, Statistics, Terms, gradient_of, reciprocal, steps
+from tvmops.computes.softmax import Labelled, Rows, Softmax, Statistics, Terms, gradient_of, steps
 from tvmops.computes.vector_math import exp_of_minus, scaled, times
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvmops.computes import coefficients
-from tvmops.computes.field import Field, Value, at_least, at_most, constant, fma, where
+from tvmops.computes.field import Field, at_least, at_most, constant, fma, where
 
 LOG2_E = math.log2(math.e)
 _LOG2_E_REST = 2.0355273740931033e-17  # log₂ e minus its nearest float64
@@ -168,6 +168,6 @@ def with_sign_of(x: Field, value: Field) -> Field:
     return (value.view(form.signed) ^ sign).view(x.dtype)
 
 
-def choose(condition: Field, yes: Value, no: Value, dtype: str) -> Field:
+def choose(condition: Field, yes: float, no: float, dtype: str) -> Field:
     """`where`, for two plain numbers."""
-    return where(condition, yes, no if isinstance(no, Field) else constant(no, dtype))
+    return where(condition, yes, constant(no, dtype))

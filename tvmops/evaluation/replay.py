@@ -22,7 +22,7 @@ from tvmops.frameworks.call import Call, Inputs
 from tvmops.runtime import kernels, places
 from tvmops.runtime.places import Allocation, Place, Pointer, Stream
 from tvmops.runtime.spec import Form, Kernel
-from tvmops.runtime.workloads import LIST, Several, Shaped, Workload, arrays_in
+from tvmops.runtime.workloads import ARRAY, LIST, Several, Shaped, Workload, arrays_in
 
 
 class _Framework:
@@ -88,7 +88,7 @@ def resolve(workload: Workload) -> tuple[ops.Operator, Callable[..., Any]]:
         if parameters[name].annotation == LIST:
             if not (value == () or isinstance(value, Several)):
                 raise BadTypeError(f'{name} is {value!r:.40}; expected a list of arrays, such as ["float32[64, 80]"]')
-        elif parameters[name].annotation != "Any":
+        elif parameters[name].annotation != ARRAY:
             if arrays_in(value):
                 raise BadTypeError(f"{name} is an array; expected its value")
         elif not (value is None or isinstance(value, Shaped) or type(value) in (int, float)):

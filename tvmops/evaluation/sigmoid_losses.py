@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times, typical
+from tvmops.evaluation.suite import Case, Exact, Parts, Random, Values, real, stored, times, typical
 
 
 def softplus(x: Values) -> Values:
@@ -20,13 +20,6 @@ def sigmoid(x: Values) -> Values:
     """``1 / (1 + e⁻ˣ)``."""
     result: Values = np.exp(-softplus(-x))
     return result
-
-
-class Parts(NamedTuple):
-    """The loss of each logit, and the terms whose sum is its derivative."""
-
-    loss: Values
-    slopes: tuple[Values, ...]
 
 
 class Reference:

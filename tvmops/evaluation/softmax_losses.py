@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvmops.evaluation.suite import Case, Exact, Random, Values, real, stored, times, typical
+from tvmops.evaluation.suite import Case, Exact, Parts, Random, Values, real, stored, times, typical
 
 
 class Softmax(NamedTuple):
@@ -25,13 +25,6 @@ def softmax(z: Values) -> Softmax:
     rest = np.where(is_first_peak & (gap == 0), 0, decay).sum(-1, keepdims=True)
     chance = decay / (1 + rest)
     return Softmax(chance, np.where(is_first_peak, rest / (1 + rest), 1 - chance), gap + np.log1p(rest))
-
-
-class Parts(NamedTuple):
-    """The loss of each row, and the terms whose sum is its derivative."""
-
-    loss: Values
-    slopes: tuple[Values, ...]
 
 
 def cross_entropy(soft: Softmax, q: Values, weight: Values, label_smoothing: float = 0.0) -> Parts:

@@ -58,6 +58,13 @@ class Exact(NamedTuple):
     slack: float = 1.0
 
 
+class Parts(NamedTuple):
+    """The loss of each logit or row, and the terms whose sum is its derivative."""
+
+    loss: Values
+    slopes: tuple[Values, ...]
+
+
 class Case(NamedTuple):
     """The arguments of one call."""
 

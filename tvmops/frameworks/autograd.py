@@ -18,6 +18,7 @@ _dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C.
 
 
 def _unseen(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
+    # Importing Dynamo takes seconds, so it waits until the program has done so.
     from tvmops.frameworks import dynamo
 
     gradients: tuple[Any, ...] = dynamo.unseen(TvmopsFunction.backward, ctx, grad_output)

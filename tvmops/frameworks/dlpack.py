@@ -1,4 +1,4 @@
-"""Host arrays of any other library that speaks DLPack."""
+"""The arrays of any other library that speaks DLPack. Those on CUDA go on to `cuda_dlpack`."""
 
 from __future__ import annotations
 

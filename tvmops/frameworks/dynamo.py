@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 import tvmops
 from tvmops.frameworks import staging, torch_ops  # noqa: F401, the operators must exist before a graph needs them
 from tvmops.frameworks.public import FUNCTIONS
+from tvmops.runtime.workloads import ARRAY
 
 #: For each parameter of each function: whether it takes an array. A number there may change from call to call.
 _VARIES = {
-    name: {key: one.annotation == "Any" for key, one in staging.signature(name).parameters.items()}
+    name: {key: one.annotation == ARRAY for key, one in staging.signature(name).parameters.items()}
     for name in FUNCTIONS
 }
 

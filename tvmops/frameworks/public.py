@@ -44,6 +44,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
             arguments = tuple(_listed(value) for value in arguments)
             options = {key: _listed(value) for key, value in options.items()}
         if is_watched_by_dynamo():
+            # Importing Dynamo takes seconds, so it waits until the program has done so.
             from tvmops.frameworks import dynamo
 
             return dynamo.call(name, *arguments, **options)

@@ -21,7 +21,7 @@ from tvmops.frameworks.array import Array, row_major
 from tvmops.frameworks.call import under_tracer
 from tvmops.runtime import jsonl, kernels
 from tvmops.runtime.spec import Form, Kernel
-from tvmops.runtime.workloads import LIST, Several, Shaped, Workload
+from tvmops.runtime.workloads import ARRAY, LIST, Several, Shaped, Workload
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 #: A detector has other rows at every step. This many shapes stand for all that differ by less than a factor of two.
 SIMILAR_SHAPES = 16
 
-_NUMBERS = ("Any", "float", "float | None")
+_NUMBERS = (ARRAY, "float", "float | None")
 _seen: dict[object, set[object]] = collections.defaultdict(set)
 _unwritable: set[Path] = set()
 
@@ -60,7 +60,7 @@ def describe(function: Callable[..., Any], given: Mapping[str, Any]) -> Workload
             listed = [value] if frameworks.is_array(value) else value
             arrays = [frameworks.wrap(function.__name__, name, one) for one in listed]
             arguments[name], gradient = Several(map(_shaped, arrays)), any(array.tracked for array in arrays)
-        elif function.__annotations__[name] == "Any" and not (value is None or type(value) in (int, float)):
+        elif function.__annotations__[name] == ARRAY and not (value is None or type(value) in (int, float)):
             array = frameworks.wrap(function.__name__, name, value)
             arguments[name] = _shaped(array)._replace(dtype=converted.get(id(value), array.dtype))
             gradient = gradient or array.tracked

@@ -19,7 +19,7 @@ from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, under_tracer
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.runtime import kernels, places
-from tvmops.runtime.workloads import LIST
+from tvmops.runtime.workloads import ARRAY, LIST
 
 _NOWHERE = places.Nowhere("traced")
 
@@ -129,7 +129,7 @@ class Staged(NamedTuple):
             if annotation == LIST:
                 named += [(key, one) for one in ([value] if is_array(value) else value)]
                 options[key] = []
-            elif annotation == "Any" and key != "out" and not (value is None or isinstance(value, numbers)):
+            elif annotation == ARRAY and key != "out" and not (value is None or isinstance(value, numbers)):
                 named.append((key, options.pop(key)))
         return Staged(name, options, [key for key, _ in named]), [value for _, value in named]
 

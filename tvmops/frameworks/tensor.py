@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from tvmops import dtypes
 from tvmops.errors import BadTypeError, BadValueError
-from tvmops.frameworks import autograd
+from tvmops.frameworks import autograd, dlpack
 from tvmops.frameworks.array import Array, Framework, Shape, row_major
 from tvmops.frameworks.call import Call, Inputs, Traced
 from tvmops.frameworks.device import DeviceArray
@@ -102,8 +102,6 @@ def wrap(tensor: Any) -> Array:
 
 def view(array: Array) -> NDArray[Any]:
     # Through DLPack, because Tensor.numpy() would leave the user's tensor unable to be resized.
-    from tvmops.frameworks import dlpack
-
     return dlpack.wrap(array.owner.detach().resolve_neg()).view()
 
 

@@ -19,7 +19,7 @@ from tvmops.frameworks import staging, tensor
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.frameworks.staging import Stage, Staged
-from tvmops.runtime.workloads import LIST
+from tvmops.runtime.workloads import ARRAY, LIST
 
 NUMBERS = int | float | torch.SymInt
 _SCHEMA_TYPES = {
@@ -76,7 +76,7 @@ def _annotations(name: str) -> dict[str, str]:
 def _parameters(name: str) -> str:
     declared = []
     for key, annotation in _annotations(name).items():
-        if annotation == "Any":
+        if annotation == ARRAY:
             declared += [f"Tensor? {key}", f"Scalar? {key}_number"]
         elif annotation == LIST:
             declared.append(f"Tensor{'(a!)' * name.endswith('_')}[] {key}")
@@ -91,7 +91,7 @@ def encoded(staged: Staged, tensors: Sequence[Any]) -> list[Any]:
     arguments, flat = staged.arguments(tensors), []
     for key, annotation in _annotations(staged.name).items():
         value = arguments[key]
-        if annotation == "Any":
+        if annotation == ARRAY:
             flat += [value, None] if isinstance(value, torch.Tensor) else [None, value]
         elif "Sequence" in annotation and not isinstance(value, tuple | list | None):
             flat.append([value])
@@ -104,7 +104,7 @@ def _decoded(name: str, flat: Sequence[Any]) -> tuple[Staged, list[Any]]:
     values, arguments = iter(flat), {}
     for key, annotation in _annotations(name).items():
         arguments[key] = next(values)
-        if annotation == "Any" and (number := next(values)) is not None:
+        if annotation == ARRAY and (number := next(values)) is not None:
             arguments[key] = number
     staged, tensors = Staged.split(name, arguments, NUMBERS)
     return staged._replace(tracked=next(values), autocasting=next(values)), tensors

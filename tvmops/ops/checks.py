@@ -11,9 +11,7 @@ import numpy as np
 
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadTypeError, BadValueError
-from tvmops.frameworks.array import Array, Shape, Slots, constant
-from tvmops.frameworks.call import under_tracer
-from tvmops.frameworks.device import Mirror, ones
+from tvmops.frameworks.array import Array, Shape
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
 from tvmops.runtime.spec import TARGETS
@@ -158,30 +156,3 @@ def grad_output(function: str, value: Any, shape: Shape) -> Array | float:
     given = operand(function, "grad_output", value)
     broadcasts(function, "grad_output", given, shape)
     return given
-
-
-def full_grad_output(function: str, value: Any, place: Place, shape: Shape, dtype: str) -> tuple[Array, float]:
-    """The upstream gradient as an array of `shape` and `dtype`, and a factor on it.
-
-    One number becomes the factor, so that a half type never has to hold it.
-    """
-    given = grad_output(function, value, shape)
-    frameworks.refuse_tracked(function, ("grad_output",), (given,))
-    if isinstance(given, Array) and not given.shape and under_tracer.get() and isinstance(place, places.Nowhere):
-        given = 1.0
-    if not isinstance(given, Array) or (given.place is places.HOST and not given.shape):
-        return ones(place, dtype).broadcast_to(shape), float(given.view()) if isinstance(given, Array) else given
-    given = given if given.dtype == dtype else frameworks.autocast(given, "lower")
-    if given.dtype != dtype:
-        raise bad_type(function, "grad_output", f"holds {given.dtype}", f"{dtype}, as x does")
-    return given if given.shape == shape else given.broadcast_to(shape), 1.0
-
-
-def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> Slots:
-    """The slots of a checked operand."""
-    if not isinstance(value, Array):
-        return constant(value)
-    if type(value) is Mirror and value.size == 1:
-        # As an argument of the kernel it needs no copy, which would stall the stream.
-        return constant(float(value.host.view().reshape(())))
-    return value.operand(shape, read_as)

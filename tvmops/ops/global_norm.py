@@ -12,7 +12,7 @@ from tvmops.frameworks import device, ndarray
 from tvmops.frameworks.array import Array, constant
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops import p_norm as norms
 from tvmops.ops.output import Output
 from tvmops.runtime.places import Address, moved
@@ -80,8 +80,8 @@ class Norms(Call):
         (p, variant, precision), dx = norms.power_of(self.p, x.dtype), Output(self.name, x, x.shape, x.dtype)
         carried = device.scratch(self.place, (), precision)
         self.place.kernel(norms.SETTLE, x.dtype, precision)(1, *exact.operand(()), 0, carried.address)
-        operands = (*carried.operand(x.shape), *checks.slots(upstream, x.shape), *constant(1.0))
-        self.place.kernel(norms.GRADIENT, x.dtype, precision, variant)(x.size, p, *operands, x.contiguous(), dx.address)
+        given = (*carried.operand(x.shape), *operands.slots(upstream, x.shape), *constant(1.0))
+        self.place.kernel(norms.GRADIENT, x.dtype, precision, variant)(x.size, p, *given, x.contiguous(), dx.address)
         return dx.deliver()
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops.output import Output
 from tvmops.runtime.spec import Entry, Kind, params, sizes
 
@@ -34,8 +34,8 @@ class _Smooth(Call):
         first = inputs[0]
         dtype = first.dtype if first.dtype in dtypes.FLOATS else "float32"
         result = Output(self.name, first, first.shape, dtype, out, inputs, first)
-        operands = [slot for value in inputs for slot in checks.slots(value, first.shape)]
-        self.place.kernel(entry, dtype, dtypes.PRECISION[dtype])(first.size, self.epsilon, *operands, result.address)
+        given = [slot for value in inputs for slot in operands.slots(value, first.shape)]
+        self.place.kernel(entry, dtype, dtypes.PRECISION[dtype])(first.size, self.epsilon, *given, result.address)
         return result.deliver()
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:

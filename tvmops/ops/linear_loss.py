@@ -11,9 +11,9 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.call import Call, Inputs, Saved, under_tracer
-from tvmops.ops import checks, linear_chunks, loss, matrix
+from tvmops.ops import checks, linear_chunks, loss, matrix, operands
 from tvmops.ops.linear_chunks import Head, Rows
-from tvmops.ops.output import Output, separate_outs
+from tvmops.ops.output import Output, needs_and_outs
 from tvmops.ops.softmax_loss import class_weights
 from tvmops.runtime.places import HOST, Address
 
@@ -92,7 +92,7 @@ class LinearLoss(Call):
             self.rules.check_range(self.name, labels.host, w.shape[0] - 1)
         status = self.place.kernel(linear_chunks.LABELS, real, real)(
             *(labels.size, w.shape[0], *self.rules, self.counted),
-            *(*labels.operand(labels.shape), *checks.slots(normalizer, (), ()), *upstream),
+            *(*labels.operand(labels.shape), *operands.slots(normalizer, (), ()), *upstream),
             *(head.weight, *(array.contiguous() for array in known)),
         )
         if status:
@@ -121,7 +121,7 @@ class LinearLoss(Call):
         ]
 
     def _slots(self, upstream: Array | float) -> Slots:
-        return checks.slots(upstream, self.loss_shape, None if self.loss_shape else ())
+        return operands.slots(upstream, self.loss_shape, None if self.loss_shape else ())
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         is_early = for_backward and self.reduced
@@ -134,6 +134,10 @@ class LinearLoss(Call):
         gradients = self._gradients(inputs, needs)
         self._early = [gradients] if is_early else None
         return self._loss(inputs, loss.ONE, _sums(gradients), out)
+
+    def save_memory(self) -> None:
+        if self._early:
+            self._early.clear()
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         upstream = self.take("grad_output", grad_output)
@@ -159,10 +163,7 @@ class LinearLoss(Call):
     def _companion(self, name: str, upstream: Any, inputs: Inputs, needs: Any, out: Any) -> tuple[Any, ...]:
         """The upstream gradient, the inputs, what is needed, and where it goes."""
         frameworks.refuse_tracked(self.name, (name, *self.inputs), (upstream, *inputs))
-        wanted = [
-            checks.flag(self.name, "needs", need) for need in checks.several(self.name, "needs", needs, 3, _GRADIENTS)
-        ]
-        return self.take(name, upstream), self.here(inputs), wanted, separate_outs(self.name, out, wanted, _GRADIENTS)
+        return self.take(name, upstream), self.here(inputs), *needs_and_outs(self.name, needs, out, 3, _GRADIENTS)
 
     def gradient(self, grad_output: Any, inputs: Inputs, needs: Any, out: Any) -> tuple[Any, ...]:
         """The result of the ``_grad`` companion."""
@@ -175,5 +176,5 @@ class LinearLoss(Call):
         scale = checks.single(self.name, "grad_scale", grad_scale)
         scale, inputs, wanted, outs = self._companion("grad_scale", scale, inputs, needs, out)
         gradients = self._gradients(inputs, wanted, outs)
-        result = self._loss(inputs, checks.slots(scale, (), ()), _sums(gradients))
+        result = self._loss(inputs, operands.slots(scale, (), ()), _sums(gradients))
         return result, tuple(gradient and gradient.deliver(loss.ONE) for gradient in gradients)

@@ -13,7 +13,7 @@ import numpy as np
 from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array, Shape, Slots, constant
 from tvmops.frameworks.call import Call, Inputs, Saved, under_tracer
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops.output import Output
 from tvmops.runtime import labels as rules
 from tvmops.runtime.places import HOST, Address
@@ -167,7 +167,7 @@ class Loss(Call):
     def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
         upstream, inputs = self.take("grad_output", upstream), self.here(inputs)
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
-        slots = checks.slots(upstream, self.loss_shape, () if self.reduced or not self.loss_shape else None)
+        slots = operands.slots(upstream, self.loss_shape, () if self.reduced or not self.loss_shape else None)
         self.launch(inputs, slots, (), (dlogits.address,))
         return dlogits
 
@@ -208,5 +208,5 @@ class Loss(Call):
         scale, inputs = self.take("grad_scale", scale), self.here(inputs)
         dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, scale), inputs[0])
         loss, losses, reduced = self._loss(inputs, None)
-        self.launch(inputs, checks.slots(scale, (), ()), (losses, reduced, 0), (dlogits.address,))
+        self.launch(inputs, operands.slots(scale, (), ()), (losses, reduced, 0), (dlogits.address,))
         return loss.deliver(), dlogits.deliver()

@@ -10,9 +10,9 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
-from tvmops.ops import checks, matrix
+from tvmops.ops import checks, matrix, operands
 from tvmops.ops.matrix import Matrix
-from tvmops.ops.output import Output, separate_outs
+from tvmops.ops.output import Output, needs_and_outs
 from tvmops.runtime.spec import Entry, Kind, params, sizes
 
 _SIZES = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
@@ -120,10 +120,7 @@ def mul_grad(
     call = _Mul()
     inputs = call.prepare("mul_grad", x, y, x_num_col_dims, y_num_col_dims, target)
     frameworks.refuse_tracked(call.name, call.inputs, inputs)
-    wanted = [
-        checks.flag(call.name, "needs", need) for need in checks.several(call.name, "needs", needs, 2, "dx and dy")
-    ]
-    outs = separate_outs(call.name, out, wanted, "dx and dy")
-    upstream, call.scale = checks.full_grad_output(call.name, grad_output, call.place, call.shape, call.dtype)
+    wanted, outs = needs_and_outs(call.name, needs, out, 2, "dx and dy")
+    upstream, call.scale = operands.full_grad_output(call.name, grad_output, call.place, call.shape, call.dtype)
     dx, dy = call.backward(upstream, lambda: inputs, wanted, outs)
     return dx, dy

@@ -12,7 +12,7 @@ from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops import p_norm as norms
 from tvmops.ops.output import Output
 from tvmops.runtime.places import Address
@@ -114,5 +114,5 @@ def normalize_grad(
     array = call.prepare("normalize_grad", x, p, axis, eps, target)
     frameworks.refuse_tracked(call.name, call.inputs, (array,))
     return call.gradient(
-        *checks.full_grad_output(call.name, grad_output, call.place, array.shape, array.dtype), array, out
+        *operands.full_grad_output(call.name, grad_output, call.place, array.shape, array.dtype), array, out
     )

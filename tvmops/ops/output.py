@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +35,10 @@ def check_writable(function: str, name: str, given: Any, array: Array | None, li
     return array
 
 
-def separate_outs(function: str, out: Any, wanted: Sequence[bool], purpose: str) -> tuple[Any, ...]:
-    """The ``out`` of a function with several results: an array or None for each."""
-    outs = (None,) * len(wanted) if out is None else checks.several(function, "out", out, len(wanted), purpose)
+def needs_and_outs(function: str, needs: Any, out: Any, count: int, purpose: str) -> tuple[list[bool], tuple[Any, ...]]:
+    """Those arguments of a function with several results: for each, whether it is needed, and an array or None."""
+    wanted = [checks.flag(function, "needs", need) for need in checks.several(function, "needs", needs, count, purpose)]
+    outs = (None,) * count if out is None else checks.several(function, "out", out, count, purpose)
     used = [
         frameworks.wrap(function, "out", one)
         for one, want in zip(outs, wanted, strict=True)
@@ -46,7 +46,7 @@ def separate_outs(function: str, out: Any, wanted: Sequence[bool], purpose: str)
     ]
     if any(one.overlaps(other) for one, other in itertools.combinations(used, 2)):
         raise checks.bad_value(function, "out", "holds two arrays that overlap", "separate arrays")
-    return outs
+    return wanted, outs
 
 
 def _check(function: str, out: Any, like: Array, shape: Shape, dtype: str) -> Array:

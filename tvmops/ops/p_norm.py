@@ -15,7 +15,7 @@ from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
 from tvmops.runtime.spec import Domain, Entry, Kind, params, sizes
@@ -162,13 +162,13 @@ class _Norm(Call):
         if norm is None and self._carries:
             norm = device.scratch(self.place, self.kept, self.precision)
             self._reduce(values, 0, norm.contiguous())
-        carried, one = checks.slots(norm or 1.0, x.shape, self.kept), checks.slots(1.0, ())
+        carried, one = operands.slots(norm or 1.0, x.shape, self.kept), operands.slots(1.0, ())
         ties: Array | float = 1.0
         if self.split:
             # The gradient of the plain sum marks the ties, so its count of non-zeros is theirs.
             run(x.size, self.p, *carried, *one, *one, values, dx.address)
             ties = self._chain(dx.address, 0.0, "0", self.precision)
-        slots = (*checks.slots(upstream, x.shape, self._aligned(upstream)), *checks.slots(ties, x.shape, self.kept))
+        slots = (*operands.slots(upstream, x.shape, self._aligned(upstream)), *operands.slots(ties, x.shape, self.kept))
         run(x.size, self.p, *carried, *slots, values, dx.address)
         return dx.deliver()
 

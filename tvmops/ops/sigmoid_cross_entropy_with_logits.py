@@ -7,7 +7,7 @@ from typing import Any
 from tvmops import frameworks
 from tvmops.frameworks.array import Slots
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, operands
 from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
 from tvmops.runtime.spec import Kind, params
 
@@ -61,7 +61,7 @@ class _CrossEntropy(SigmoidLoss):
         return [*inputs, pos_weight]
 
     def own_slots(self, own: Any) -> tuple[Slots, Slots]:
-        return (), checks.slots(own, self.shape)
+        return (), operands.slots(own, self.shape)
 
 
 @public

@@ -12,7 +12,7 @@ from tvmops import dtypes
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.call import Inputs
-from tvmops.ops import checks, loss
+from tvmops.ops import checks, loss, operands
 from tvmops.ops.loss import DLOGITS, LOSS_RESULTS, MOST_CLASSES, ONE
 from tvmops.runtime.labels import COUNT_LATE
 from tvmops.runtime.places import HOST, Address
@@ -167,9 +167,9 @@ class SigmoidLoss(loss.Loss):
         if type(labels) is device.Mirror and not self.dense:
             self._check_range(labels.host)
         if self.weighs_rows:
-            by_row, by_element = checks.slots(sample_weight, labels.shape, labels.shape), ONE
+            by_row, by_element = operands.slots(sample_weight, labels.shape, labels.shape), ONE
         else:
-            by_row, by_element = ONE, checks.slots(sample_weight, self.shape)
+            by_row, by_element = ONE, operands.slots(sample_weight, self.shape)
         (own_slots, own_operand), variant = self.own_slots(own), self.variant
         is_single = _is_single(by_element) and _is_single(own_operand) and _is_single(upstream)
         if is_single and self.place is HOST and self.precision == dtypes.PRECISION[self.dtype]:
@@ -184,7 +184,7 @@ class SigmoidLoss(loss.Loss):
             *labels.operand(labels.shape),
             *by_row,
             *by_element,
-            *checks.slots(normalizer, (), ()),
+            *operands.slots(normalizer, (), ()),
             *own_slots,
             *own_operand,
             *upstream,

@@ -10,7 +10,7 @@ from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Slots
 from tvmops.frameworks.call import Inputs
-from tvmops.ops import checks, loss
+from tvmops.ops import checks, loss, operands
 from tvmops.runtime.places import Address, moved
 from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
@@ -116,8 +116,8 @@ class SoftmaxLoss(loss.Loss):
         given = (
             *(logits.contiguous(), weight.contiguous(self.precision) if weight else 0),
             *(loss.ONE if self.dense else labels.operand(labels.shape)),
-            *checks.slots(sample_weight, self.loss_shape),
-            *checks.slots(normalizer, (), ()),
+            *operands.slots(sample_weight, self.loss_shape),
+            *operands.slots(normalizer, (), ()),
         )
         if is_known:
             run = self.place.kernel(GRADIENT, self.dtype, self.precision, "class" if weight else "unweighted")

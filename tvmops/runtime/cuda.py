@@ -1,4 +1,4 @@
-"""Load cubins and launch them through the driver. Nothing here allocates or waits, except for host arrays."""
+"""Load cubins and launch them through the driver."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Gpu:
     target, has_float64 = "cuda", True
 
     def __init__(self, ordinal: int) -> None:
-        self.name, self.ordinal, self.driver = f"cuda:{ordinal}", ordinal, cuda_driver.driver()
+        self.name, self.driver = f"cuda:{ordinal}", cuda_driver.driver()
         handle, model = self.driver.get("cuDeviceGet", c_int, ordinal), ctypes.create_string_buffer(256)
         self.driver.call("cuDeviceGetName", model, len(model), handle)
         self.model = model.value.decode(errors="replace")

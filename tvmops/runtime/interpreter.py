@@ -16,7 +16,6 @@ _OPERATIONS: dict[Any, Callable[..., int]] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.floordiv,
-    "%": operator.mod,
     "<": operator.lt,
     ">": operator.gt,
     "min": min,

@@ -38,7 +38,6 @@ class Launcher:
         self._library = library
         self.address = ctypes.cast(self._library.tvmops_launch, ctypes.c_void_p).value
         self.seen_torch = False
-        self.shares_openmp = False
 
     def join_torch(self) -> None:
         """Run on PyTorch's OpenMP team, whose idle threads would otherwise spin on the cores that we need."""
@@ -48,7 +47,6 @@ class Launcher:
             return
         with contextlib.suppress(OSError, AttributeError):
             self._library.tvmops_use_openmp(ctypes.CDLL(extension).GOMP_parallel)
-            self.shares_openmp = True
 
 
 _launcher_in = functools.cache(Launcher)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-#: A constant, the name of a slot, or ``(operation, *operands)``. The operations are ``+ - * / % min max``,
+#: A constant, the name of a slot, or ``(operation, *operands)``. The operations are ``+ - * / min max``,
 #: ``< > && ||`` and the choice ``?``, all on 64-bit integers that are not negative.
 Size: TypeAlias = "int | str | tuple[Size, ...]"
 

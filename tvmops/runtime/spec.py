@@ -22,6 +22,16 @@ Knobs = tuple[tuple[str, int], ...]
 Domain = Mapping[str, tuple[tuple[float, float], ...]]
 
 
+class Knob(NamedTuple):
+    """One choice that a template leaves open. Every value gives right results, with any values of the other knobs."""
+
+    name: str
+    default: int
+    choices: tuple[int, ...]
+    #: Whether it adds code for rows of one width, which is the entry's second size. Others take the general code.
+    is_width: bool = False
+
+
 class Kind(enum.Enum):
     """What a parameter is. The value gives its 8-byte slots in the notation of `struct`."""
 

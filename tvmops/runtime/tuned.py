@@ -8,25 +8,15 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvmops.errors import BadValueError
 from tvmops.runtime import jit, records
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.records import Record
-from tvmops.runtime.spec import Form, KernelSpec, Knobs
+from tvmops.runtime.spec import Form, KernelSpec, Knob, Knobs
 
 SHIPPED = Path(__file__).parent.parent / "tuning_logs"
-
-
-class Knob(NamedTuple):
-    """One choice that a template leaves open. Every value gives right results, with any values of the other knobs."""
-
-    name: str
-    default: int
-    choices: tuple[int, ...]
-    #: Whether it adds code for rows of one width, which is the entry's second size. Others take the general code.
-    is_width: bool = False
 
 
 def fit(declared: Sequence[Knob], given: Mapping[str, int]) -> Knobs | None:

@@ -16,8 +16,8 @@ from tvmops.errors import BadValueError
 from tvmops.runtime import jsonl
 
 FORMAT = 1
-#: How a public function annotates a parameter that takes a list of arrays. One array is ``Any``.
-LIST = "Iterable[Any]"
+#: How a public function annotates a parameter that takes an array, and one that takes a list of them.
+ARRAY, LIST = "Any", "Iterable[Any]"
 #: The elements are those of one argument, which may be a list of arrays.
 MOST_AXES, MOST_ELEMENTS, MOST_ARRAYS = 32, 1 << 36, 1 << 15
 #: The keys of a line that are not arguments, so no public function can have a parameter of such a name.

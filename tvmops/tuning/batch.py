@@ -17,8 +17,7 @@ import tvmops
 from tvmops.errors import BadValueError, Error, SetupError
 from tvmops.runtime import tuned
 from tvmops.runtime.records import Identity, Record
-from tvmops.runtime.spec import Form, Knobs
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import Form, Knob, Knobs
 from tvmops.runtime.workloads import Workload
 from tvmops.tuning import files
 from tvmops.tuning import tasks as tuning_tasks

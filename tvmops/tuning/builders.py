@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tvmops.errors import Error
 from tvmops.runtime import artifact, host, llvm, tuned
-from tvmops.runtime.spec import KernelSpec
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import KernelSpec, Knob
 from tvmops.tuning.processes import Worker
 
 _PATIENCE, _MOST_WORKERS = 300, 16

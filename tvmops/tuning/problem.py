@@ -20,7 +20,7 @@ from tvmops.evaluation.replay import Replay
 from tvmops.evaluation.suite import Values, stored
 from tvmops.frameworks.array import Array
 from tvmops.runtime.places import Place
-from tvmops.runtime.workloads import Shaped, Workload, arrays_in
+from tvmops.runtime.workloads import ARRAY, Shaped, Workload, arrays_in
 
 #: The bound of a long product allows for the worst inputs. On random ones it would let a block of terms go missing.
 _LOOSEST = 1e-5
@@ -48,7 +48,7 @@ class Problem:
         parameters = inspect.signature(function).parameters
         # A weight or a normalizer of 0 would make every result 0, and the check empty.
         arguments = {
-            name: 1.0 if value == 0 and parameters[name].annotation == "Any" else value
+            name: 1.0 if value == 0 and parameters[name].annotation == ARRAY else value
             for name, value in workload.arguments.items()
             if not (value is None and parameters[name].default is None)
         }

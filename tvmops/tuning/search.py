@@ -14,8 +14,7 @@ from tvmops import dtypes
 from tvmops.errors import SetupError
 from tvmops.runtime import tuned
 from tvmops.runtime.records import TRIALS, Record
-from tvmops.runtime.spec import Knobs
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import Knob, Knobs
 from tvmops.tuning.tasks import Task
 
 #: The records that a model needs, the most that it reads, and the candidates that it ranks.

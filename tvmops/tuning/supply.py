@@ -8,8 +8,7 @@ from typing import Protocol
 from tvmops.errors import Error
 from tvmops.runtime import tuned
 from tvmops.runtime.records import Identity, Record
-from tvmops.runtime.spec import Form, KernelSpec, Knobs
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import Form, KernelSpec, Knob, Knobs
 from tvmops.tuning.builders import Builders
 from tvmops.tuning.search import Search
 from tvmops.tuning.tasks import Task

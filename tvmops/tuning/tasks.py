@@ -16,8 +16,7 @@ from tvmops.errors import Error
 from tvmops.evaluation import replay, suite
 from tvmops.runtime import buckets
 from tvmops.runtime.records import TRIALS, Identity, Record
-from tvmops.runtime.spec import Form, Knobs
-from tvmops.runtime.tuned import Knob
+from tvmops.runtime.spec import Form, Knob, Knobs
 from tvmops.runtime.workloads import Several, Shaped, Workload
 
 #: A winner is timed on this many of a task's workloads, spread over their sizes.

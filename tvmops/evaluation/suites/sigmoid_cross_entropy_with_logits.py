@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tvmops.evaluation import sigmoid_losses
-from tvmops.evaluation.sigmoid_losses import Parts, Reference, masks, sigmoid, softplus
-from tvmops.evaluation.suite import Benchmark, Case, Random, Suite, Values, times
+from tvmops.evaluation.sigmoid_losses import Reference, masks, sigmoid, softplus
+from tvmops.evaluation.suite import Benchmark, Case, Parts, Random, Suite, Values, times
 
 
 def _parts(x: Values, z: Values, classes: Values | None, pos_weight: Any = 1.0) -> Parts:

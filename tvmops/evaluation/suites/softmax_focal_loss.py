@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tvmops.evaluation import softmax_losses
-from tvmops.evaluation.softmax_losses import Parts, Reference, Softmax, scores
-from tvmops.evaluation.suite import Benchmark, Case, Random, Suite, Values, times
+from tvmops.evaluation.softmax_losses import Reference, Softmax, scores
+from tvmops.evaluation.suite import Benchmark, Case, Parts, Random, Suite, Values, times
 
 
 def _parts(soft: Softmax, hot: Values, weight: Values, gamma: float = 2.0, alpha: float | None = 0.25) -> Parts:
