@@ -51,24 +51,17 @@ class Reader:
         self.operand = Operand(0, code, constant, *(f.slot(f"{name}.{part}") for part in Operand._fields[3:]))
 
     def element(self, at: Expr) -> Expr:
-        """The element at an index of the array as it is stored."""
-        f, carrier = self.f, self.f.arithmetic.carrier(self.dtype)
-        value = Cell(f, carrier)
-        with f.when(self.operand.code == dtypes.CODE[self.dtype]):
+        """The constant, or the element at an index of the array as it is stored."""
+        f, code, value = self.f, self.operand.code, self.f.zero(self.dtype)
+        with f.when(code == dtypes.CODE[self.dtype]):
             value.set(Memory(f, self._pointer, self._offset, self.dtype).load(at))
         with f.otherwise():
-            name = _any_type(f.program, self.dtype)
-            value.set(tirx.call_extern(carrier, name, self._pointer, self._offset, self.operand.code, f.let(at)))
-        return f.let(value.value)
-
-    def first(self) -> Expr:
-        """The constant, or the first element."""
-        f, value = self.f, self.f.zero(self.dtype)
-        with f.when(self.operand.code > 0):
-            value.set(self.element(0))
-        if self.dtype in dtypes.FLOATS:
-            with f.otherwise():
-                value.set(f.arithmetic.convert(self.operand.constant, "float64", self.dtype))
+            with f.when(code > 0):
+                carrier, name = f.arithmetic.carrier(self.dtype), _any_type(f.program, self.dtype)
+                value.set(tirx.call_extern(carrier, name, self._pointer, self._offset, code, f.let(at)))
+            if self.dtype in dtypes.FLOATS:
+                with f.otherwise():
+                    value.set(f.arithmetic.convert(self.operand.constant, "float64", self.dtype))
         return f.let(value.value)
 
 
@@ -117,7 +110,7 @@ class VectorReader(Reader):
         self._lanes, self._single = lanes, self.operand.outer * self.operand.inner == 1
         self._value = f.zero(self.dtype)
         with f.when(self._single):
-            self._value.set(self.first())
+            self._value.set(self.element(0))
 
     def read(self, position: Expr) -> list[Expr]:
         f, lanes, operand = self.f, self._lanes, self.operand
@@ -144,4 +137,4 @@ class VectorReader(Reader):
 
 def single_value(field: Field, f: Kernel) -> Expr:
     """The value of an operand without axes."""
-    return Reader(f, field).first()
+    return Reader(f, field).element(0)
