@@ -66,11 +66,11 @@ class Guard:
         finally:
             ndarray.allocate = allocate
 
-    def run_backward(self, operator, case, dtype):
+    def run_backward(self, operator, case, dtype, random):
         print(operator, "through autograd", case.arguments[0].shape, flush=True)
         self.used = 0
         with mock.patch.object(ndarray, "allocate", self.empty):
-            shares = [found.share for _, found in accuracy.through_autograd(operator, case, dtype, "llvm")]
+            shares = [found.share for _, found in accuracy.through_autograd(operator, case, dtype, random, "llvm")]
         assert self.used
         assert max(shares) <= 1
 
@@ -87,7 +87,7 @@ def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=Fal
             if operator in pending and case.options.get("reduction", "none") != "none":
                 pending.remove(operator)
                 for guard in guards:
-                    guard.run_backward(operator, case, dtype)
+                    guard.run_backward(operator, case, dtype, random)
 
 
 def unreached(dtype):

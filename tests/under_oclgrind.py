@@ -123,7 +123,7 @@ with loading(knobs):
     if operator == "linear_cross_entropy":
         # Autograd alone scales gradients that need no rounding.
         case = Case((stored(np.ones((3, 2)), dtype), stored(np.eye(2), dtype), np.arange(3) % 2), {"reduction": "sum"})
-        list(accuracy.through_autograd(operator, case, dtype, "opencl"))
+        list(accuracy.through_autograd(operator, case, dtype, random, "opencl"))
     library.queue.finish()
     forms = [form for entry in ops.catalogue()[operator].own_entries for form in entry.forms("opencl")]
     assert not [form for form in forms if form[1] == dtype and (form[0], device, *form[1:]) not in kernels.loaded]
