@@ -7,7 +7,7 @@ import pytest
 
 from helpers import assert_accurate, knob_choices, loading, normal, spec_of
 from tvmops import dtypes, ops
-from tvmops.compiler import gpu, nvrtc
+from tvmops.compiler import gpu
 from tvmops.compiler.tracing import trace
 from tvmops.evaluation.suite import Case, stored
 from tvmops.frameworks import device
@@ -91,8 +91,9 @@ def test_every_kernel_compiles_for_sm_80_without_spills(entry):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("pattern", SAMPLES)
 def test_the_ptx_of_each_pattern(pattern, dtype, arch):
-    _, ptx, report = nvrtc.compile_source(gpu.generate(spec_of(*SAMPLES[pattern], dtype, "cuda", arch))[0], arch)
-    assert_no_spills(report)
+    built = gpu.build(spec_of(*SAMPLES[pattern], dtype, "cuda", arch))
+    assert_no_spills(built.report)
+    ptx = built.ptx
     streaming = [text for text in ptx.split(".entry ")[1:] if re.match(r"tvmops_(map|reduce|sweep|\w+_tiles)", text)]
     assert streaming
     assert all(re.search(r"ld\.global\.ca\.v4\.[ub]32", text) for text in streaming)
