@@ -124,7 +124,7 @@ def test_a_type_s_bundle_holds_all_that_its_calls_need(random, name, dtype, targ
     for arguments, options in suite.load(name).cases(random, dtype):
         given = dict(zip(function.__annotations__, arguments, strict=False)) | options
         workload = replay.Workload(name, describe(function, given).arguments)
-        assert {form for form, _ in replay.rehearse(workload, target, backward_passes=2)} <= set(held)
+        assert {form for form, _ in replay.rehearse_every_way(workload, target)} <= set(held)
 
 
 @pytest.mark.slow

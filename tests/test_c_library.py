@@ -118,8 +118,8 @@ static int threads() {
 
 static int32_t focal(const float *x, tvmops_operand labels, double gamma, float *dx) {
   tvmops_operand one = tvmops_constant(1);
-  return tvmops_sigmoid_focal_loss_both_float32(2, 2, 0, 0, 0, 0, x, labels, one, one, gamma, 1, 1, 0, 0, one, 0, 0, 0,
-                                                dx, 0);
+  return tvmops_sigmoid_focal_loss_both_float32(2, 2, 0, 0, 0, 0, x, labels, one, one, one, gamma, 1, 1, 0, 0, one, 0,
+                                                0, 0, dx, 0);
 }
 
 int main() {

@@ -41,8 +41,7 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
     (held,) = manifest.read(bundle).kernels.values()
     assert set(held) == {
         "mul.forward.general.bfloat16",
-        "sigmoid_focal_loss.both.class-square.float32",
-        "sigmoid_focal_loss.gradient.class-square.float32",
+        *(f"sigmoid_focal_loss.{step}.class-plain-square.float32" for step in ("forward", "gradient", "both")),
         "sigmoid_focal_loss.rescale.general.float32",
         "p_norm.forward.extreme.float16",
         "p_norm.forward.extreme.float64",

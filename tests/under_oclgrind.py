@@ -99,6 +99,16 @@ CALLS = {
 }
 
 
+def cases_for_autograd():
+    """These reach kernels that no companion does."""
+    x, labels = stored(random.standard_normal((21, 13)), dtype), random.integers(0, 13, 21)
+    if operator == "linear_cross_entropy":
+        yield Case((x, x[:13], labels), {"reduction": "sum"})
+    if operator == "softmax_cross_entropy":
+        yield Case((x, labels), {"reduction": "mean"})
+        yield Case((x, labels), {"weight": random.random(13), "label_smoothing": 0.1})
+
+
 def knobs(spec):
     return {"knobs": tuple((knob.name, KNOBS[knob.name]) for knob in tuned.declared_now(spec) if knob.name in KNOBS)}
 
@@ -120,9 +130,7 @@ with loading(knobs):
             gradient(result, *(() if function is tvmops.label_smooth else arguments), **options)
         for both in companions[1:]:
             both(*arguments, **options)
-    if operator == "linear_cross_entropy":
-        # Autograd alone scales gradients that need no rounding.
-        case = Case((stored(np.ones((3, 2)), dtype), stored(np.eye(2), dtype), np.arange(3) % 2), {"reduction": "sum"})
+    for case in cases_for_autograd():
         list(accuracy.through_autograd(operator, case, dtype, random, "opencl"))
     library.queue.finish()
     forms = [form for entry in ops.catalogue()[operator].own_entries for form in entry.forms("opencl")]

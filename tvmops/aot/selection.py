@@ -81,8 +81,7 @@ def for_workloads(
     """The kernels that the workloads of these operators and types launch, each with the sizes of its launches."""
     found: dict[Form, list[dict[str, int]]] = {}
     for workload in replay.select(workloads, operators, types, target):
-        # A second backward pass may take another kernel than the first.
-        for form, sizes in replay.rehearse(workload, target, backward_passes=2):
+        for form, sizes in replay.rehearse_every_way(workload, target):
             found.setdefault(form, []).append(dict(sizes))
     if not found:
         raise none_selected(workloads, operators, types)

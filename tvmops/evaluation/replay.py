@@ -18,7 +18,7 @@ from tvmops.errors import BadTypeError, BadValueError
 from tvmops.evaluation.suite import Values, each, listed
 from tvmops.frameworks import device, ndarray
 from tvmops.frameworks.array import Array, Shape
-from tvmops.frameworks.call import Call, Inputs
+from tvmops.frameworks.call import Call, Inputs, under_tracer
 from tvmops.runtime import kernels, places
 from tvmops.runtime.places import Allocation, Place, Pointer, Stream
 from tvmops.runtime.spec import Form, Kernel
@@ -198,6 +198,15 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
             raise
         raise BadValueError(f"{place}the arrays are larger than this machine's memory; expected smaller ones") from None
     return launched
+
+
+def rehearse_every_way(workload: Workload, target: str) -> list[Launched]:
+    """With the launches of a second backward pass and of a traced program, which may take other kernels."""
+    launched, token = rehearse(workload, target, backward_passes=2), under_tracer.set(True)
+    try:
+        return launched + rehearse(workload, target)
+    finally:
+        under_tracer.reset(token)
 
 
 def select(

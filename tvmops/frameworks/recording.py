@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import dataclasses
 import functools
 import inspect
 import math
@@ -18,7 +17,6 @@ from typing import Any, ParamSpec, TypeVar
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadValueError
 from tvmops.frameworks.array import Array, row_major
-from tvmops.frameworks.call import under_tracer
 from tvmops.runtime import jsonl, kernels
 from tvmops.runtime.spec import Form, Kernel
 from tvmops.runtime.workloads import ARRAY, LIST, Several, Shaped, Workload
@@ -125,9 +123,6 @@ def recorded(function: Callable[P, T]) -> Callable[P, T]:
         workload = describe(function, bound.arguments)
         if _is_new(function, workload, frozenset(forms)):
             _add(path, workload.line())
-            if workload.gradient and under_tracer.get():
-                # A traced loss takes no gradient in its forward pass, and so runs the kernel of a call without one.
-                _add(path, dataclasses.replace(workload, gradient=False).line())
         return result
 
     @functools.wraps(function)
