@@ -1,6 +1,6 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4
+PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: run test test-slow lint bench bench-drop-ins bench-scaling bench-tuning kit
 
