@@ -18,7 +18,7 @@ from tvmops.schedules.fields import RUN, Values, kind_of, name_of, reachable
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
-from tvmops.schedules.gpu.operands import Cursor, Reader, VectorReader
+from tvmops.schedules.gpu.operands import Reader, VectorReader
 from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
@@ -45,12 +45,12 @@ class _Rows:
         inputs = reachable(self._current, stop=lambda field: not field.axes)
         self._readers = {field: Reader(f, field) for field in inputs if field.axes and kind_of(field) == "operand"}
 
-    def _compute(self, operands: dict[Field, Cell]) -> None:
-        f = self._f
+    def _compute(self, row: Expr) -> None:
+        f, operands = self._f, {field: reader.at(row) for field, reader in self._readers.items()}
 
         def supply(field: Field) -> Expr | None:
             if kind_of(field) != "table":
-                return operands[field].value if field in operands else None
+                return operands.get(field)
             return f.look_up(field, *(values[given] for given in field.inputs[:2]))
 
         values = f.values(supply)
@@ -59,19 +59,16 @@ class _Rows:
 
     def read(self, position: Expr, lanes: int) -> list[dict[Field, Expr]]:
         f, found = self._f, []
-        row = f.let(quotient(position, self._width))
-        column = f.cell(small(position - row * self._width))
-        cursors = {field: Cursor(reader, row) for field, reader in self._readers.items()}
-        operands = {field: f.cell(self._readers[field].element(cursor.index())) for field, cursor in cursors.items()}
-        self._compute(operands)
+        row = f.cell(quotient(position, self._width))
+        column = f.cell(small(position - row.value * self._width))
+        self._compute(row.value)
         for lane in range(lanes):
             if lane:
                 column.set(column.value + 1)
                 with f.when(column.value == small(self._width)):
                     column.set(small(0))
-                    for field, cursor in cursors.items():
-                        cursor.advance(operands[field])
-                    self._compute(operands)
+                    row.set(row.value + 1)
+                    self._compute(row.value)
             cells = self._current | dict.fromkeys(self._columns, column)
             found.append({field: f.let(cell.value) for field, cell in cells.items()})
         return found

@@ -64,6 +64,15 @@ class Reader:
                     value.set(f.arithmetic.convert(self.operand.constant, "float64", self.dtype))
         return f.let(value.value)
 
+    @property
+    def is_single(self) -> Expr:
+        """Whether every position has the same element."""
+        return self.operand.outer * self.operand.inner == 1
+
+    def at(self, position: Expr) -> Expr:
+        """The element of a position. It may divide, but unlike a `Cursor` it holds no registers between reads."""
+        return self.element(Cursor(self, pick(self.is_single, 0, position)).index())
+
 
 class Cursor:
     """Walks over consecutive positions of an operand. Past the last, it starts again, so it never leaves the array."""
@@ -107,15 +116,14 @@ class VectorReader(Reader):
 
     def __init__(self, f: Kernel, field: Field, lanes: int) -> None:
         super().__init__(f, field)
-        self._lanes, self._single = lanes, self.operand.outer * self.operand.inner == 1
-        self._value = f.zero(self.dtype)
-        with f.when(self._single):
+        self._lanes, self._value = lanes, f.zero(self.dtype)
+        with f.when(self.is_single):
             self._value.set(self.element(0))
 
     def read(self, position: Expr) -> list[Expr]:
         f, lanes, operand = self.f, self._lanes, self.operand
         values = [f.cell(self._value.value) for _ in range(lanes)]
-        with f.when(tirx.Not(self._single)), contextlib.ExitStack() as otherwise:
+        with f.when(tirx.Not(self.is_single)), contextlib.ExitStack() as otherwise:
             cursor = Cursor(self, position)
             at = cursor.index()
             adjacent = tirx.all(operand.inner_repeat == 1, cursor.column.value + lanes <= operand.inner)
