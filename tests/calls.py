@@ -94,6 +94,8 @@ def cases(random, rows, columns, dtype="float32", rare=False):
         yield "sigmoid_cross_entropy_with_logits", Case((x, labels), {"sample_weight": weights(rows, 1)})
         for gamma in (2, 1.5):
             yield "sigmoid_focal_loss", Case((x, labels), {**soft, "gamma": gamma})
+    for gamma in (2, 1.5):
+        yield "sigmoid_focal_loss", Case((x, z), {"gamma": gamma, **reduction})
     if rows:
         yield "softmax_cross_entropy", Case((x, z), {"axis": 0, "sample_weight": weights(columns)})
         yield "softmax_cross_entropy", Case((x, classes(rows, columns)), {"axis": 0, "weight": weights(rows)})
@@ -101,7 +103,11 @@ def cases(random, rows, columns, dtype="float32", rare=False):
         labels = classes(columns, rows)
         for gamma in (1.5, 20):
             yield "sigmoid_focal_loss", Case((x, with_background), {**hard, "gamma": gamma})
+        for gamma in (2, 1.5):
+            yield "sigmoid_focal_loss", Case((x, with_background), {**soft, "label_kind": "class", "gamma": gamma})
         yield "sigmoid_cross_entropy_with_logits", Case((x, with_background), {**hard, "pos_weight": weights(columns)})
+        smoothed = {"weight": weights(columns), "label_smoothing": 0.1, **reduced}
+        yield "softmax_cross_entropy", Case((x, labels), smoothed)
         yield "softmax_cross_entropy", Case((x, z), {"weight": weights(columns), **reduction})
         yield "softmax_cross_entropy", Case((x, labels), {"weight": weights(columns), "sample_weight": weights(rows)})
         yield "softmax_focal_loss", Case((x, labels), {"gamma": 20, "sample_weight": weights(rows)})

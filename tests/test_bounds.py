@@ -64,6 +64,7 @@ def test_every_kernel_at_every_tail_and_width(dtype):
         sweep(TAILS + WIDTHS + BLOCKS[:2], {dtype!r}, rare=True)
         sweep(HEIGHTS + BLOCKS[2:], {dtype!r})
         sweep(TAILS[1:], {dtype!r}, backward=True)
+        sweep(TAILS[1:], {dtype!r}, rare=True, operators=["softmax_cross_entropy"], backward=True)
         assert not unreached({dtype!r}), unreached({dtype!r})
     """)
 

@@ -78,14 +78,12 @@ class Guard:
 def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=False):
     random, guards = np.random.default_rng(0), (Guard(at_end=True), Guard(at_end=False))
     for shape in shapes:
-        pending = set(operators) if backward else set()
         for operator, case in cases(random, *shape, dtype, rare):
             for call in calls_of(random, operator, case) if operator in operators else ():
                 expected = call.run()
                 for guard in guards:
                     guard.run(call, expected)
-            if operator in pending and case.options.get("reduction", "none") != "none":
-                pending.remove(operator)
+            if backward and operator in operators and case.options.get("reduction", "none") != "none":
                 for guard in guards:
                     guard.run_backward(operator, case, dtype, random)
 
