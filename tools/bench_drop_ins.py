@@ -11,7 +11,7 @@ import torch
 import tvmops
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
 
-LIMIT, TURNS, CALLS = 10e-6, 41, 100
+LIMIT, TURNS, CALLS = 10e-6, 201, 20
 
 
 def drop_ins(dtype):

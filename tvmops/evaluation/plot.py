@@ -13,9 +13,9 @@ def draw(results: list[Result], path: Path) -> None:
     """One bar for each workload: its speed-up over the fastest peer."""
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(results)), layout="constrained")
     axes, rows = figure.subplots(), range(len(results))
-    bars = axes.barh(rows, [result.ratio() for result in results], color="#3b7dbf")
-    labels = [f"{result.ratio():.1f}× {result.peer()}" for result in results]
-    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.barh(rows, [result.ratio() for result in results], color="#3b7dbf")
+    labels = [f"{result.ratio():.2f}× {result.peer()}" for result in results]
+    axes.secondary_yaxis("right").set_yticks(rows, labels, fontsize=8)
     axes.set_yticks(rows, [f"{r.name}, {'×'.join(map(str, r.shape))}, {r.dtype}" for r in results], fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     if required := [result.aims[0] for result in results if result.aims]:
@@ -24,6 +24,6 @@ def draw(results: list[Result], path: Path) -> None:
         axes.scatter(goals, rows, marker="|", color="#b03030", label="goal")
         axes.legend(loc="upper right")
     axes.invert_yaxis()
-    axes.margins(x=0.15, y=0.01)
+    axes.margins(x=0.03, y=0.01)
     axes.set_xlabel("speed-up of forward plus backward over the fastest peer")
     figure.savefig(path, dpi=120)
