@@ -10,6 +10,11 @@ from torch import Tensor
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+def promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """The type of a sum of the two. The usual case spares a trip through PyTorch's dispatcher."""
+    return first if first == second else torch.promote_types(first, second)
+
+
 def loss_type(logits: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The type of a loss that has `dtype` outside autocast."""
     return (

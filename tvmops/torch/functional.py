@@ -13,7 +13,7 @@ from torch.nn._reduction import legacy_get_string
 import tvmops
 from tvmops.errors import NotFiniteError
 from tvmops.ops import checks
-from tvmops.torch._tensors import as_type, is_channels_last, loss_type, widened, with_channels_last
+from tvmops.torch._tensors import as_type, is_channels_last, loss_type, promoted, widened, with_channels_last
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -74,8 +74,8 @@ def cross_entropy(
     if is_channels_last(input) and input.shape[1] >= _FEWEST_CLASSES_LAST:
         input, target, axis = input.movedim(1, -1), target.movedim(1, -1) if target.shape == input.shape else target, -1
     if target.is_floating_point():
-        dtype = torch.promote_types(dtype, target.dtype)
-        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+        dtype = promoted(dtype, target.dtype)
+        dtype = dtype if weight is None else promoted(dtype, weight.dtype)
     elif axis == 0 and target.shape == (1,):
         target = target[0]
     dtype = loss_type(input, dtype)
@@ -179,4 +179,4 @@ def clip_grad_norm_(
             f"clip_grad_norm_: the gradients' norm of order {norm_type} is non-finite ({norm.item()}), so they cannot "
             "be clipped; expected finite gradients, or error_if_nonfinite=False"
         )
-    return as_type(norm, functools.reduce(torch.promote_types, {one.dtype for one in gradients}))
+    return as_type(norm, functools.reduce(promoted, {one.dtype for one in gradients}))

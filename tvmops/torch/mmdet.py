@@ -11,7 +11,7 @@ from torch import Tensor
 import tvmops
 from tvmops.ops import checks
 from tvmops.torch import functional
-from tvmops.torch._tensors import as_type, loss_type, widened
+from tvmops.torch._tensors import as_type, loss_type, promoted, widened
 
 __all__ = ["CrossEntropyLoss", "FocalLoss"]
 
@@ -47,7 +47,7 @@ def _typed(loss: Tensor, dtype: torch.dtype, reduction: str, avg_factor: Any) ->
     own = avg_factor.dtype if avg_factor.is_floating_point() else torch.float32
     if avg_factor.dim():
         return as_type(loss, own).reshape(avg_factor.shape)
-    return as_type(loss, torch.promote_types(dtype, own))
+    return as_type(loss, promoted(dtype, own))
 
 
 class FocalLoss(_Loss):
@@ -81,15 +81,8 @@ class FocalLoss(_Loss):
         """`weight` has a value for each row, or one for each element in any shape."""
         reduction, is_dense, dtype = reduction_override or self.reduction, pred.dim() == target.dim(), pred.dtype
         if weight is not None:
-            dtype = torch.promote_types(dtype, weight.dtype)
-            if weight.shape != pred.shape and weight.numel() == pred.numel():
-                weight = weight.reshape(pred.shape)
-            elif is_dense and weight.shape != pred.shape and weight.dim() == 1:
-                if weight.shape != pred.shape[:1] or pred.dim() != 2:
-                    _refuse_weight(weight, pred)
-                weight = weight.unsqueeze(1)
-            elif weight.shape[:1] != pred.shape[:1]:
-                _refuse_weight(weight, pred)
+            dtype = promoted(dtype, weight.dtype)
+            weight = _fitted(weight, pred, is_dense)
         dtype = loss_type(pred, dtype)
         loss = tvmops.sigmoid_focal_loss(
             widened(pred, dtype, reduction),
@@ -106,9 +99,16 @@ class FocalLoss(_Loss):
         return _typed(loss, dtype, reduction, avg_factor)
 
 
-def _refuse_weight(weight: Tensor, pred: Tensor) -> None:
-    expected = f"a value for each row or each element of pred {tuple(pred.shape)}"
-    raise checks.bad_value("FocalLoss", "weight", f"has shape {tuple(weight.shape)}", expected)
+def _fitted(weight: Tensor, pred: Tensor, is_dense: bool) -> Tensor:
+    """`weight` in the shape that the operator takes."""
+    own, shape = weight.shape, pred.shape
+    if weight.numel() == pred.numel():
+        return weight if own == shape else weight.reshape(shape)
+    needs_axis = is_dense and len(own) == 1
+    if own and shape and own[0] == shape[0] and (len(shape) == 2 or not needs_axis):
+        return weight.unsqueeze(1) if needs_axis else weight
+    expected = f"a value for each row or each element of pred {tuple(shape)}"
+    raise checks.bad_value("FocalLoss", "weight", f"has shape {tuple(own)}", expected)
 
 
 class CrossEntropyLoss(_Loss):
@@ -155,7 +155,7 @@ class CrossEntropyLoss(_Loss):
         ignore_index = self.ignore_index if ignore_index is None else ignore_index
         class_weight = self.class_weight
         if class_weight is not None:
-            wide = torch.promote_types(cls_score.dtype, torch.float32)
+            wide = promoted(cls_score.dtype, torch.float32)
             class_weight = torch.as_tensor(class_weight, dtype=wide, device=cls_score.device)
         if self.use_mask:
             if reduction != "mean" or avg_factor is not None or ignore_index is not None or weight is None:
@@ -198,8 +198,8 @@ class CrossEntropyLoss(_Loss):
     ) -> tuple[Tensor, torch.dtype]:
         (reduction, avg_factor, counts), axis = reducing, min(logits.dim() - 1, 1)
         is_dense, dtype = label.dim() == logits.dim(), logits.dtype
-        dtype = torch.promote_types(dtype, label.dtype) if is_dense else dtype
-        dtype = loss_type(logits, dtype if weight is None else torch.promote_types(dtype, torch.float32))
+        dtype = promoted(dtype, label.dtype) if is_dense else dtype
+        dtype = loss_type(logits, dtype if weight is None else promoted(dtype, torch.float32))
         if counts and (is_dense or class_weight is not None):
             # The kernel's own mean would divide by the rows, or by the labels' weights.
             avg_factor, counts = torch.count_nonzero(label != ignore_index), False

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.torch._tensors import as_type, is_channels_last, loss_type, widened, with_channels_last
+from tvmops.torch._tensors import as_type, is_channels_last, loss_type, promoted, widened, with_channels_last
 
 __all__ = ["sigmoid_focal_loss"]
 
@@ -17,7 +16,7 @@ def sigmoid_focal_loss(
     """The focal loss for `targets` of the shape of `inputs`. ``alpha=-1`` weighs both classes by 1."""
     if is_channels_last(inputs) and inputs.shape == targets.shape:
         return with_channels_last(lambda x, z: sigmoid_focal_loss(x, z, alpha, gamma, reduction), inputs, targets)
-    dtype = loss_type(inputs, torch.promote_types(inputs.dtype, targets.dtype))
+    dtype = loss_type(inputs, promoted(inputs.dtype, targets.dtype))
     loss = tvmops.sigmoid_focal_loss(
         widened(inputs, dtype, reduction),
         targets,
