@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import require_program
+from helpers import require_opencl, require_program
 from tvmops.runtime import places
 
 # The tests keep their kernels between runs, apart from the user's own kernels and tuning log.
@@ -55,6 +55,8 @@ def real_gpu():
 
 
 def _target(request):
+    if request.param == "opencl":
+        require_opencl()
     if needed := {"cuda": "real_gpu", "cuda-emulated": "emulator"}.get(request.param):
         request.getfixturevalue(needed)
     return request.param.removesuffix("-emulated")

@@ -95,6 +95,18 @@ def require_program(name):
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs the program {name}")
 
 
+def require_opencl():
+    """Skip where the only driver is too old for the CPU, except where all tests must run."""
+    from tvmops.runtime import opencl
+
+    try:
+        opencl.default_stream().device._built("kernel void nothing() {}")
+    except tvmops.Error as error:
+        if os.environ.get("REQUIRE_PROGRAMS") or "older than the CPU" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
 def require_module(name, imported=True):
     """Skip without a package of the extra ``dev-frameworks``, except where all tests must run."""
     if not importlib.util.find_spec(name):

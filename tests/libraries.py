@@ -13,6 +13,7 @@ import torch
 from numpy.lib.array_utils import byte_bounds
 
 from emulator import driver
+from helpers import require_opencl
 from tvmops.runtime import opencl
 
 #: A stream that a library has made current, on the emulator's second device.
@@ -160,6 +161,7 @@ def opened(name, request):
     """The library of that name, with `put` and `get` between NumPy and its arrays."""
     with contextlib.ExitStack() as stack:
         if name == "pyopencl":
+            require_opencl()
             yield OpenCl()
         elif name in ("torch", "cupy"):
             request.getfixturevalue("real_gpu")

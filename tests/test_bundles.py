@@ -17,7 +17,7 @@ import pytest
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import ROOT, assert_accurate, command, normal, python, require_program
+from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program
 from tvmops import dtypes, ops
 from tvmops.aot import build, folder, selection
 from tvmops.aot.contents import prefix
@@ -240,6 +240,7 @@ def test_a_bad_setting_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_an_opencl_bundle(tmp_path, random, without_jit):
+    require_opencl()
     command("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")
     without_jit()
     tvmops.load_bundle(tmp_path / "b")
@@ -274,6 +275,7 @@ def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, i
 
 @pytest.mark.slow
 def test_the_kit_runs_in_an_empty_environment(tmp_path):
+    require_opencl()
     only, release = ["--only", "label_smooth", "--dtype", "float32"], "{}.{}".format(*sys.version_info)
     pack = [ROOT / "tools/kit/pack.py", tmp_path / "kit.tar.xz", "--python", release, "--trials", "0"]
     subprocess.run([sys.executable, *pack, "--targets", "opencl", *only], check=True, capture_output=True)

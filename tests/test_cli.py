@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tvmops
-from helpers import command
+from helpers import command, require_opencl
 from tvmops import ops
 from tvmops.cli import common
 from tvmops.evaluation import benchmark, contenders, suite
@@ -43,6 +43,7 @@ def test_show_refuses(arguments, status, text):
 
 @pytest.mark.slow
 def test_commands_on_opencl():
+    require_opencl()
     assert "(opencl)" in command("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
     assert "(opencl, group" in command("bench", "label_smooth", "--quick", "--target", "opencl")
     assert "TVMOPS_OPENCL_DEVICE=0: " in command("doctor", "--target", "opencl")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import tvmops
-from helpers import ROOT, assert_close, require_module
+from helpers import ROOT, assert_close, require_module, require_opencl
 
 
 @pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name != "Error"])
@@ -27,6 +27,8 @@ def test_docstring_example(name):
 def test_manual_examples(page):
     if "frameworks" in page:
         require_module("jax")
+    if "gpu" in page:
+        require_opencl()
     text = (ROOT / page).read_text().replace("```", "")
     failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
     assert attempted

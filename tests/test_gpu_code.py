@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from helpers import assert_accurate, knob_choices, loading, normal, spec_of
+from helpers import assert_accurate, knob_choices, loading, normal, require_opencl, spec_of
 from tvmops import dtypes, ops
 from tvmops.compiler import gpu
 from tvmops.compiler.tracing import trace
@@ -73,6 +73,7 @@ def test_large_tiles_in_every_order(random, device_target, dtype):
 
 @pytest.mark.parametrize("arch", ["group16", "group32-nofp64"])
 def test_small_work_groups(random, arch):
+    require_opencl()
     with loading(lambda _: {"arch": arch}):
         for case in cases(random, "float16"):
             assert_accurate(*case, "opencl")

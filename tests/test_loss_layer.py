@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import libraries
 import tvmops
-from helpers import assert_accurate, assert_close, assert_same, normal
+from helpers import assert_accurate, assert_close, assert_same, normal, require_opencl
 from tvmops.evaluation import suite
 from tvmops.evaluation.suite import Case
 from tvmops.ops import linear_chunks
@@ -230,6 +230,7 @@ def test_normalize_at_the_ends_of_float32(default_target):
 
 
 def test_clipping_interleaved_views_on_a_device():
+    require_opencl()
     whole = libraries.OpenCl().put(np.ones((4, 6), np.float32))
     tvmops.clip_by_global_norm_([whole[:, :2], whole[:, 2:4]], 1)
     assert_close(whole.get(), [[0.25] * 4 + [1] * 2] * 4)

@@ -10,7 +10,17 @@ import pytest
 
 import libraries
 import tvmops
-from helpers import assert_accurate, assert_same, call_with, every_function, loading, normal, python, run_formula
+from helpers import (
+    assert_accurate,
+    assert_same,
+    call_with,
+    every_function,
+    loading,
+    normal,
+    python,
+    require_opencl,
+    run_formula,
+)
 from tvmops import ops
 from tvmops.computes.field import sqrt
 from tvmops.computes.vector_math import choose
@@ -19,8 +29,9 @@ from tvmops.evaluation.suite import Case
 from tvmops.runtime import artifact, kernels, opencl
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def device():
+    require_opencl()
     return opencl.default_stream().device
 
 
@@ -170,3 +181,15 @@ def test_a_forked_child_gets_an_error_and_does_not_hang():
     os.wait()
     """
     assert "does not work after a fork" in python(source).stdout
+
+
+def test_a_driver_that_is_older_than_the_cpu_comes_last_and_says_so(device):
+    def listed(cpu):
+        found = mock.Mock(type=cl.device_type.CPU, version=f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-linux-gnu-{cpu}")
+        found.name, found.platform.name = cpu, "PoCL"
+        return mock.Mock(get_devices=lambda: [found])
+
+    with mock.patch.object(cl, "get_platforms", lambda: [listed("generic"), listed("haswell")]):
+        assert list(opencl.devices()) == ["0: haswell (PoCL)", "1: generic (PoCL)"]
+    with pytest.raises(tvmops.Error, match="older than the CPU, so install your system's"):
+        device._built("#error unknown target CPU 'generic'")

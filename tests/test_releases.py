@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tvmops
-from helpers import ROOT, assert_accurate, command, normal
+from helpers import ROOT, assert_accurate, command, normal, require_opencl
 from tuning_helpers import own_logs  # noqa: F401
 from tvmops.evaluation import replay
 from tvmops.evaluation.suite import Case
@@ -110,6 +110,8 @@ def test_a_tuning_log(release, tmp_path):
     ("name", "target"), [pytest.param("bundle", "llvm", marks=on_x86_linux), ("bundle-opencl", "opencl")]
 )
 def test_a_bundle_gives_right_results(release, without_jit, random, name, target):
+    if target == "opencl":
+        require_opencl()
     with pytest.raises(tvmops.Error, match="no bundle is loaded"):
         tvmops.label_smooth(normal(random, 2, 2), target=target)
     tvmops.load_bundle(release / name)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
-from helpers import assert_close, python
+from helpers import assert_close, python, require_opencl
 from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
@@ -267,6 +267,8 @@ def test_numpy_arrays_break_the_graph():
 
 @pytest.mark.slow
 def test_a_target_inside_a_graph():
+    require_opencl()
+
     def function(x, w, y):
         return tvmops.p_norm(x, axis=1, target="opencl")
 

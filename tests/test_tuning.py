@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import tvmops
-from helpers import command, python
+from helpers import command, python, require_opencl
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted, record, write  # noqa: F401
 from tvmops import ops
 from tvmops.errors import SetupError
@@ -257,6 +257,8 @@ def test_the_check_is_strict_where_a_workload_s_own_would_not_be():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "opencl"])
 def test_a_job_from_a_script_without_a_main_guard(calls, target):  # noqa: F811
+    if target == "opencl":
+        require_opencl()
     script = calls.with_name("script.py")
     script.write_text(f"import tvmops\nprint(*tvmops.tune(workloads={str(calls)!r}, target={target!r}, trials=3))")
     done = python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')")

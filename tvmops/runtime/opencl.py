@@ -29,6 +29,7 @@ except ImportError as error:
 _GROUP_SIZES = (256, 128, 64, 32, 16)
 #: Some drivers count the work-items of a launch in a signed 32-bit integer.
 MOST_ITEMS = 2**31 - 1
+_OLD_DRIVER = "this build of PoCL is older than the CPU, so install your system's, such as pocl-opencl-icd"
 _PROCESS = os.getpid()
 # A kernel object holds its arguments from the moment that they are set until it is queued.
 _launching = threading.Lock()
@@ -65,7 +66,8 @@ class ClDevice:
             try:
                 return cl.Program(self.context, *code).build(self._options, [self._device], cache_dir=False)
             except cl.Error as error:
-                raise SetupError(f"{self.model} could not build a kernel: {str(error)[:2000]}") from error
+                cause = _OLD_DRIVER if "unknown target CPU" in str(error) else str(error)[:2000]
+                raise SetupError(f"{self.model} could not build a kernel: {cause}") from error
 
     def _program(self, spec: KernelSpec, source: str) -> Any:
         """The program for `source`, through a cached binary where the driver takes one back."""
@@ -165,7 +167,7 @@ class Queue(Stream):
 
 
 def devices() -> dict[str, Any]:
-    """Every OpenCL device by a description of it, GPUs first."""
+    """Every OpenCL device by a description of it: GPUs first, and last a PoCL that does not know its CPU."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -176,7 +178,7 @@ def devices() -> dict[str, Any]:
             found += platform.get_devices()
         except cl.Error:
             continue
-    found.sort(key=lambda device: not device.type & cl.device_type.GPU)
+    found.sort(key=lambda device: (not device.type & cl.device_type.GPU, device.version.endswith("-generic")))
     return {f"{number}: {d.name.strip()} ({d.platform.name.strip()})": d for number, d in enumerate(found)}
 
 
