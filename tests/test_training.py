@@ -69,4 +69,4 @@ def test_two_processes_on_one_cold_cache_train_as_one(tmp_path):
         first, second = threads.map(run, (0, 1), (2, 2))
     assert first == second
     assert_close(first, run(0, 1), 1e-4)
-    assert {len(list(entry.glob("*.so"))) for entry in (tmp_path / "cache" / "kernels").iterdir()} == {1}
+    assert {len(list(entry.glob("*.*"))) for entry in (tmp_path / "cache" / "kernels").iterdir()} == {1}
