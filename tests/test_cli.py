@@ -113,6 +113,15 @@ def test_bench(tmp_path, flag, peers):
     assert (tmp_path / "b.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_bench_is_quiet_where_a_peer_overflows(monkeypatch):
+    monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
+    monkeypatch.setattr(benchmark, "_limit", lambda *_: None)
+    names = [workload.name for workload in suite.load("sigmoid_focal_loss").benchmarks]
+    result = benchmark.measure("sigmoid_focal_loss", names.index("focal, saturated logits"), "llvm", False, True)
+    assert result.peer() == "numpy"
+
+
 @pytest.mark.parametrize("operator", ops.catalogue())
 def test_the_peers_formulas_agree_with_the_operator(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)

@@ -96,6 +96,7 @@ def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
     return (inputs + gradients + 2 * problem.upstream.nbytes) / rig.bytes_per_second()
 
 
+@np.errstate(over="ignore")  # NumPy's usual sigmoid overflows at saturated logits, on its way to the right value.
 def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
     """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
     workload, rig = suite.load(operator).benchmarks[number], rigs.rig(target, with_torch)
