@@ -115,7 +115,6 @@ def test_bench(tmp_path, flag, peers):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_bench_is_quiet_where_a_peer_overflows(monkeypatch):
-    monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
     monkeypatch.setattr(benchmark, "_limit", lambda *_: None)
     names = [workload.name for workload in suite.load("sigmoid_focal_loss").benchmarks]
     result = benchmark.measure("sigmoid_focal_loss", names.index("focal, saturated logits"), "llvm", False, True)
