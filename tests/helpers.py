@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import shutil
@@ -95,6 +96,7 @@ def require_program(name):
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs the program {name}")
 
 
+@functools.cache
 def require_opencl():
     """Skip where the only driver is too old for the CPU, except where all tests must run."""
     from tvmops.runtime import opencl
