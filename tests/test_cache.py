@@ -17,7 +17,7 @@ import pytest
 import tvmops
 from helpers import ROOT, loading, normal, python
 from tvmops.compiler import toolchain
-from tvmops.runtime import cache
+from tvmops.runtime import cache, llvm
 
 # TVM takes seconds longer to import where it finds PyTorch.
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None"
@@ -107,7 +107,7 @@ def test_a_child_does_not_keep_the_lock_of_a_parent_that_was_killed(folder):
     source = """
     import os, signal
     from pathlib import Path
-    from tvmops.runtime import cache
+    from tvmops.runtime import cache, llvm
     cache._LOCK_SECONDS = 600
     def fork_and_die():
         if os.fork():
@@ -123,7 +123,7 @@ def test_a_child_does_not_keep_the_lock_of_a_parent_that_was_killed(folder):
 def test_a_process_that_is_stuck_does_not_stop_the_others(folder):
     source = """
     from pathlib import Path
-    from tvmops.runtime import cache
+    from tvmops.runtime import cache, llvm
     cache._LOCK_SECONDS = 0.1
     print(cache.fetch("name", 1, lambda: b"other", Path.read_bytes))
     """
@@ -264,12 +264,21 @@ def test_the_architecture_and_the_knobs_name_different_libraries(folder):
     assert names[0].endswith(tvmops.runtime.host.architectures()[-1])
 
 
-@pytest.mark.parametrize("file", ["computes/mul.py", "schedules/cpu/map.py", "compiler/llvm.py", "runtime/launcher.c"])
+@pytest.mark.parametrize("file", ["computes/mul.py", "schedules/cpu/map.py", "compiler/llvm.py", "runtime/plan.py"])
 def test_the_key_covers_the_sources(tmp_path, file):
     package = shutil.copytree(ROOT / "tvmops", tmp_path / "tvmops", ignore=shutil.ignore_patterns("__pycache__"))
     assert cache.source_digest(package) == cache.source_digest(ROOT / "tvmops")
     (package / file).write_text((package / file).read_text() + "\n")
     assert cache.source_digest(package) != cache.source_digest(ROOT / "tvmops")
+
+
+def test_the_launcher_s_key_covers_its_source(folder, tmp_path, monkeypatch):
+    llvm.launcher.__wrapped__()
+    changed = tmp_path / "launcher.c"
+    changed.write_text(llvm.LAUNCHER_SOURCE.read_text() + "\n")
+    monkeypatch.setattr(llvm, "LAUNCHER_SOURCE", changed)
+    llvm.launcher.__wrapped__()
+    assert [entry.name for entry in cache.entries()] == ["launcher"] * 2
 
 
 def test_an_interrupted_write_leaves_nothing_to_load(folder, monkeypatch):
@@ -298,12 +307,16 @@ def test_without_a_compiler_the_extra_is_named(folder, monkeypatch):
         tvmops.label_smooth_grad([2.0])
 
 
-def test_the_extra_stands_in_for_a_compiler(folder):
-    source = """
-    import numpy as np, tvmops
+@pytest.mark.parametrize("home", [{}, pytest.param({"HOME": "", "XDG_CACHE_HOME": ""}, marks=pytest.mark.slow)])
+def test_the_extra_stands_in_for_a_compiler(folder, home):
+    source = f"""
+    {WITHOUT_TORCH}
+    import os, numpy as np, tvmops
+    for name in {list(home)}:
+        del os.environ[name]
     assert tvmops.p_norm(np.ones(2**20, np.float16)) == 1024
     """
-    python(source, PATH="", CC="")
+    python(source, PATH="", CC="", **home)
 
 
 @pytest.mark.parametrize("content", ["#!/bin/sh\nexit 1", "not a program"])

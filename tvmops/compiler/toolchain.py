@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tvmops.errors import SetupError
 from tvmops.runtime import cache, host
@@ -47,13 +48,22 @@ def require(family: str | None = None, portable: bool = False) -> list[list[str]
     raise SetupError(f"linking for {family} needs a cross compiler: install tvmops with its extra, tvmops[toolchain]")
 
 
+def _environment(temporary: Path) -> dict[str, str]:
+    """The compiler's. zig needs a cache of its own, and looks for it under a home folder, which a service may lack."""
+    environment = {**os.environ, "TMPDIR": str(temporary)}
+    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
+        parent = cache.directory() if os.access(cache.directory(), os.W_OK) else temporary
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(parent / "zig"))
+    return environment
+
+
 def link(
     files: Mapping[str, str | bytes], family: str | None = None, portable: bool = False, flags: Sequence[str] = ()
 ) -> bytes:
     """A shared library made of C sources, headers and object files, by their names."""
     candidates, failures = require(family, portable), []
     with cache.scratch() as folder:
-        environment = {**os.environ, "TMPDIR": str(folder)}
+        environment = _environment(folder)
         for name, content in files.items():
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         inputs = [name for name in files if not name.endswith(".h")]

@@ -25,7 +25,9 @@ from tvmops.errors import SetupError
 T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCE_FOLDERS = ("computes", "compiler", "runtime", "schedules")
+#: What generated code depends on: these folders, and the files outside them that they take definitions from.
+_SOURCE_FOLDERS = ("computes", "compiler", "schedules")
+_SOURCE_FILES = ("dtypes.py", "runtime/artifact.py", "runtime/labels.py", "runtime/plan.py", "runtime/spec.py")
 _ENTRY_NAME = re.compile(r"(.+)-[0-9a-f]{24}")
 _LOCK_SECONDS = 60
 _STORE_ATTEMPTS = 3
@@ -57,7 +59,7 @@ def _digest(data: bytes) -> str:
 
 def source_digest(package: Path) -> str:
     """A checksum of the sources under `package` that generated code depends on."""
-    files = [package / "dtypes.py"]
+    files = [package / name for name in _SOURCE_FILES]
     for folder in _SOURCE_FOLDERS:
         files += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c", ".h"))
     return _digest(b"\0".join(path.name.encode() + b"\0" + path.read_bytes() for path in files))

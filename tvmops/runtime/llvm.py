@@ -55,7 +55,7 @@ _launcher_in = functools.cache(Launcher)
 @functools.cache
 def launcher() -> Launcher:
     """The launcher of the kernels in the cache. A bundle has its own."""
-    return Launcher(jit.fetch("launcher", None, _build_launcher, _open))
+    return Launcher(jit.fetch("launcher", LAUNCHER_SOURCE.read_bytes(), _build_launcher, _open))
 
 
 def _kernel(entry: Entry, run: Callable[[bytes], int], threads: Launcher) -> Kernel:
