@@ -9,6 +9,10 @@ class BadValueError(Error, ValueError):
     """An argument has a value, shape or layout that the operator cannot take."""
 
 
+class OutOfRangeError(BadValueError, IndexError):
+    """A class label or an axis names something that is not there."""
+
+
 class BadTypeError(Error, TypeError):
     """An argument has a type that the operator cannot take."""
 

@@ -34,12 +34,12 @@ _tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_tor
 
 
 def type_of(tensor: Any) -> str:
-    """The name of the type of a dense tensor on the CPU or an NVIDIA GPU, which may be a tracer's."""
+    """The name of the type of a dense tensor on the CPU, an NVIDIA GPU or "meta", which may be a tracer's."""
     if any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__):
         raise BadTypeError("is a DTensor; expected a plain tensor, such as its to_local() or full_tensor()")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise BadTypeError(f"is a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
-    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and torch.version.hip):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta) or (tensor.is_cuda and torch.version.hip):
         raise BadValueError(f"is on {tensor.device}; expected the CPU or an NVIDIA GPU")
     if tensor.dtype not in _NAMES:
         raise BadTypeError(f"holds {tensor.dtype}; expected real numbers")
@@ -48,7 +48,7 @@ def type_of(tensor: Any) -> str:
 
 def _refuse_unusual(tensor: Any) -> None:
     type_of(tensor)
-    if isinstance(tensor, FakeTensor):
+    if isinstance(tensor, FakeTensor) or tensor.is_meta:
         raise Traced("torch_calls")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BadTypeError(f"is a {type(tensor).__name__}, which handles its own operations; expected a plain tensor")
@@ -151,7 +151,8 @@ def autocast_type(array: Array, rule: str) -> str:
     A "norm" runs in float32 on CUDA, and is left alone on the CPU.
     """
     kind = "cpu" if array.owner.is_cpu else "cuda"
-    if array.dtype not in _AUTOCAST or (rule, kind) == ("norm", "cpu") or not torch.is_autocast_enabled(kind):
+    is_left_alone = array.dtype not in _AUTOCAST or array.owner.is_meta or (rule, kind) == ("norm", "cpu")
+    if is_left_alone or not torch.is_autocast_enabled(kind):
         return array.dtype
     return _NAMES[torch.get_autocast_dtype(kind)] if rule == "lower" else "float32"
 

@@ -47,7 +47,7 @@ def call(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any
     tensors = [_as_tensor(name, *named) for named in zip(staged.parameters, given, strict=True)]
     staged = staged._replace(
         tracked=[one.requires_grad and torch.is_grad_enabled() for one in tensors],
-        autocasting=any(torch.is_autocast_enabled(one.device.type) for one in tensors[:1]),
+        autocasting=any(not one.is_meta and torch.is_autocast_enabled(one.device.type) for one in tensors[:1]),
     )
     (plain, arrays), stage = torch_ops.on_blanks(staged, tensors), Stage.for_blanks(tensor.autocast_type)
     outline, _ = plain.forward(stage, arrays)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvmops import dtypes, frameworks
-from tvmops.errors import BadTypeError, BadValueError
+from tvmops.errors import BadTypeError, BadValueError, OutOfRangeError
 from tvmops.frameworks.array import Array, Shape
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
@@ -20,6 +20,11 @@ from tvmops.runtime.spec import TARGETS
 def bad_value(function: str, name: str, came: str, expected: str) -> BadValueError:
     """The error to raise for an argument's value or shape."""
     return BadValueError(f"{function}: {name} {came}; expected {expected}")
+
+
+def out_of_range(function: str, name: str, came: str, expected: str) -> OutOfRangeError:
+    """The error to raise for a class label or an axis."""
+    return OutOfRangeError(f"{function}: {name} {came}; expected {expected}")
 
 
 def bad_type(function: str, name: str, came: str, expected: str) -> BadTypeError:
@@ -86,7 +91,7 @@ def axes(function: str, axis: Any, name: str, shape: Shape) -> set[int]:
         return set(range(rank))
     given = [integer(function, "axis", one) for one in (axis if isinstance(axis, tuple | list) else (axis,))]
     if not all(-rank <= one < rank for one in given):
-        raise bad_value(
+        raise out_of_range(
             function,
             "axis",
             f"is {axis}",

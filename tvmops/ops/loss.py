@@ -82,7 +82,7 @@ class LabelRules(NamedTuple):
         if wrong.any():
             position = tuple(np.argwhere(wrong)[0].tolist())
             name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
-            raise checks.bad_value(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}")
+            raise checks.out_of_range(function, name, f"is {values[position]}", f"a class from 0 to {last}{remark}")
 
 
 _USUAL = LabelRules(-100, rules.IGNORE_INDEX)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import platform
 import sys
@@ -76,13 +75,12 @@ def architectures() -> list[str]:
 @functools.cache
 def usable_cpus() -> int:
     """The CPUs that this process may use, within its affinity mask and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        pass
-    return min(count, MAX_THREADS)
+        import loky
+    except ModuleNotFoundError:
+        # The manual's install of the runtime alone promises to need nothing but NumPy and ml_dtypes.
+        return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, MAX_THREADS)
+    return min(int(loky.cpu_count()), MAX_THREADS)
 
 
 @functools.cache
