@@ -143,7 +143,7 @@ def test_a_second_derivative_is_an_error(function):
         ("out was given", lambda: tvmops.label_smooth(leaf(), out=torch.empty(5, 5))),
         ("out requires a gradient", lambda: tvmops.label_smooth(DENSE, out=leaf())),
         ("x is a torch.sparse_coo tensor", lambda: tvmops.p_norm(DENSE.to_sparse())),
-        ("x is on meta", lambda: tvmops.p_norm(DENSE.to("meta"))),
+        ("y is on meta; expected it on cpu", lambda: tvmops.mul(DENSE, DENSE.to("meta"))),
         ("x holds torch.complex64", lambda: tvmops.p_norm(DENSE.to(torch.complex64))),
         ("x is being traced", lambda: torch.jit.trace(lambda x: tvmops.p_norm(x), DENSE)),
         ("x has no memory behind it", lambda: tvmops.p_norm(freed_view())),

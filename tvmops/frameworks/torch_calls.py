@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tvmops import frameworks
-from tvmops.errors import BadTypeError
+from tvmops.errors import BadTypeError, BadValueError
 from tvmops.frameworks import staging, tensor, torch_ops
 from tvmops.frameworks.staging import Stage, Staged
 
@@ -45,6 +45,9 @@ def call(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any
     out = bound.arguments.pop("out")
     staged, given = Staged.split(name, bound.arguments, torch_ops.NUMBERS)
     tensors = [_as_tensor(name, *named) for named in zip(staged.parameters, given, strict=True)]
+    for key, one in zip(staged.parameters, tensors, strict=True):
+        if one.is_meta and not tensors[0].is_meta:
+            raise BadValueError(f"{name}: {key} is on meta; expected it on {tensors[0].device}, where the call runs")
     staged = staged._replace(
         tracked=[one.requires_grad and torch.is_grad_enabled() for one in tensors],
         autocasting=any(not one.is_meta and torch.is_autocast_enabled(one.device.type) for one in tensors[:1]),
