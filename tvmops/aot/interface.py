@@ -69,5 +69,5 @@ class Function(NamedTuple):
 
 
 def functions(forms: Iterable[Form]) -> list[Function]:
-    """The functions that run these kernels."""
-    return list(dict.fromkeys(Function(*form[:3]) for form in forms))
+    """The functions that run these kernels. Those of a shared entry have none, as only Python's loader calls them."""
+    return list(dict.fromkeys(Function(*form[:3]) for form in forms if not form.entry.is_shared))
