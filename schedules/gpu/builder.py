@@ -68,7 +68,7 @@ class Function(Body):
 
 
 class Memory:
-    """Elements from `offset` bytes past a pointer that is aligned to 16. Shared memory has None as its offset."""
+    """Elements from `offset` bytes past a pointer. Shared memory has None as its offset, and is aligned to 16."""
 
     def __init__(self, function: Function, pointer: Expr, offset: Expr | None, dtype: str) -> None:
         self._f, self._pointer, self.dtype = function, pointer, dtype
@@ -98,7 +98,9 @@ class Memory:
 
     def aligned(self, at: Expr) -> Expr:
         """Whether a vector can start at this element."""
-        return (self._place(at)[1][0] & (self.lanes - 1)) == 0
+        if self._first is None:
+            return (index(at) & (self.lanes - 1)) == 0
+        return tirx.call_extern("int32", "misalignment", self.pointer_to(at)) == 0
 
     def load_words(self, at: Expr) -> list[Expr]:
         """The vector at an aligned element, as 32-bit words."""

@@ -46,7 +46,8 @@ def compile_source(source: str, arch: str) -> Compiled:
     nvrtc, folders = _toolkit()
     # No fast maths, and no multiply-add but those that the source asks for.
     options = [f"--gpu-architecture={arch}", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177,550"]
-    options += [f"--include-path={folder}" for folder in folders]
+    # A hit in NVRTC's own cache comes without the assembler's report, which tells `gpu.build` of spills.
+    options += ["--no-cache", *(f"--include-path={folder}" for folder in folders)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
 
     def output(kind: str) -> bytes:

@@ -25,6 +25,8 @@ INLINE int64_t as_long(uint64_t value) { return value; }
 INLINE float float16_to_float32(ushort bits) { return __half2float(__ushort_as_half(bits)); }
 INLINE ushort float32_to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }
 
+#define misalignment(address) ((int)((uint64_t)(address) & 15))
+
 // The intrinsics ask for the usual caching. With plain accesses, the compiler merges a vector with the single
 // elements in the other branch, and splits it.
 INLINE void unpack(uint4 words, uint &x, uint &y, uint &z, uint &w) { x = words.x, y = words.y, z = words.z, w = words.w; }

@@ -11,9 +11,13 @@ ushort float32_to_float16(float value) {
   return value == value ? bits : 0x7e00;
 }
 
-#define LOAD(from, a, b, c, d) \
-  do { uint4 words = vload4(0, from); a = words.x, b = words.y, c = words.z, d = words.w; } while (0)
-#define load_global(from, x, y, z, w) LOAD((const __global uint *)(from), x, y, z, w)
-#define load_shared(from, x, y, z, w) LOAD((const __local uint *)(from), x, y, z, w)
-#define store_global(to, x, y, z, w) vstore4((uint4)(x, y, z, w), 0, (__global uint *)(to))
-#define store_shared(to, x, y, z, w) vstore4((uint4)(x, y, z, w), 0, (__local uint *)(to))
+// A buffer made from a host pointer may start at any element, so an offset into it does not tell this.
+#define misalignment(address) ((int)((size_t)(address) & 15))
+
+// These take addresses that are aligned to 16 bytes, and say so through the pointer's type. vload4 and vstore4 promise
+// only the alignment of one word, so a driver may split them.
+#define LOAD(from, a, b, c, d) do { uint4 words = *(from); a = words.x, b = words.y, c = words.z, d = words.w; } while (0)
+#define load_global(from, x, y, z, w) LOAD((const __global uint4 *)(from), x, y, z, w)
+#define load_shared(from, x, y, z, w) LOAD((const __local uint4 *)(from), x, y, z, w)
+#define store_global(to, x, y, z, w) *(__global uint4 *)(to) = (uint4)(x, y, z, w)
+#define store_shared(to, x, y, z, w) *(__local uint4 *)(to) = (uint4)(x, y, z, w)
