@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tvmops.computes.field import Field
+from tvmops.errors import BadValueError
 from tvmops.schedules.builder import Body, Expr
 
 #: Terms that a lane or a thread adds in the type of the arithmetic, before the sum goes on in float64.
 RUN = 16
 #: How each kind of reduction combines two values. 0 is neutral for both.
 COMBINE = {"sum": tirx.Add, "max": tirx.Max}
+#: Gives the value of a tensor's element, or of a variable, in a compute's body.
+Read: TypeAlias = Callable[[Expr], Expr]
+
+
+def is_read(node: Expr) -> bool:
+    """Whether `node` is for a `Read`."""
+    return isinstance(node, tirx.Var) or (isinstance(node, ir.Call) and node.op.name == "te.tensor_load")
+
+
+def _read(field: Field, inputs: dict[object, tuple[Field, Expr]], node: Expr) -> Expr:
+    """A template never evaluates an index, so a body may read only at the position of the element that it computes."""
+    if isinstance(node, tirx.Var):
+        raise BadValueError(f"a compute uses the variable {node} as a value; expected position() or Graph.integer()")
+    (tensor, *indices), own = node.args, dict(zip(field.axes, field.tensor.op.axis, strict=True))
+    given, value = inputs[tensor.op]
+    for axis, at in zip(given.axes, indices, strict=True):
+        if axis not in own or not at.same_as(own[axis].var):
+            raise BadValueError(f"a compute reads its axis {axis.name} at {at}; expected the element's own position")
+    return value
 
 
 class Values:
     """The values of fields at one place in a function, each computed once.
 
-    `translate` rewrites a compute's body, given the values of the tensors that it reads. `supply` gives the value of
+    `translate` rewrites a compute's body, given a function from a load in it to its value. `supply` gives the value of
     a field that is not to be computed from its inputs, and None for the others.
     """
 
     def __init__(
-        self, body: Body, translate: Callable[[Expr, dict[object, Expr]], Expr], supply: Callable[[Field], Expr | None]
+        self, body: Body, translate: Callable[[Expr, Read], Expr], supply: Callable[[Field], Expr | None]
     ) -> None:
         self._body, self._translate, self._supply = body, translate, supply
         self._values: dict[Field, Expr] = {}
@@ -34,8 +55,10 @@ class Values:
             value = self._supply(field)
             if value is None:
                 assert field.source is None, f"the schedule does not supply the {field.source.kind} {field.source.name}"
-                inputs = {given.tensor.op: self[given] for given in field.inputs}
-                value = self._body.let(self._translate(field.tensor.op.body[0], inputs))
+                inputs = {given.tensor.op: (given, self[given]) for given in field.inputs}
+                value = self._body.let(
+                    self._translate(field.tensor.op.body[0], functools.partial(_read, field, inputs))
+                )
             self._values[field] = value
         return self._values[field]
 

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import tvmops
 from emulator.driver import Emulator
 from helpers import require_opencl, require_program
+from tvmops.frameworks.array import Array
 from tvmops.runtime import places
 
 # The tests keep their kernels between runs, apart from the user's own kernels and tuning log.
@@ -75,3 +76,9 @@ def default_target(target, monkeypatch):
     monkeypatch.setattr(
         tvmops.ops.checks, "place", lambda function, given, *rest: place(function, given or target, *rest)
     )
+
+
+@pytest.fixture
+def copying_all(monkeypatch):
+    """No array is read with its axes in another order."""
+    monkeypatch.setattr(Array, "order", lambda _: None)

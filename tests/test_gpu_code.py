@@ -10,7 +10,7 @@ from tvmops import dtypes, ops
 from tvmops.compiler import gpu
 from tvmops.compiler.tracing import trace
 from tvmops.evaluation.suite import Case, stored
-from tvmops.frameworks import device
+from tvmops.frameworks import copying
 from tvmops.runtime import artifact
 from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import gpu as templates
@@ -18,7 +18,7 @@ from tvmops.schedules.gpu.machine import machine_of
 
 pytestmark = pytest.mark.slow
 
-ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.own_entries), *device.ENTRIES]
+ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.own_entries), *copying.ENTRIES]
 SAMPLES = {
     "map": ("label_smooth", "forward", "general"),
     "map with sums": ("sigmoid_focal_loss", "both", "class"),

@@ -1,4 +1,7 @@
-"""Any layout and any kind of array gives the bits of a contiguous copy, and ``out`` is safe."""
+"""Any layout and any kind of array gives the bits of a contiguous copy, and ``out`` is safe.
+
+A transposed array may be summed in the order of its memory instead, which test_axis_orders.py covers.
+"""
 
 import tempfile
 
@@ -41,7 +44,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layout(random, layout, default_target):
+def test_layout(random, layout, default_target, copying_all):
     for call in every_function(random):
         for got, expected in zip(call_with(LAYOUTS[layout], *call), call_with(np.copy, *call), strict=True):
             assert_same(got, expected)

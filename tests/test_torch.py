@@ -54,7 +54,7 @@ def freed_view():
     ],
     ids=["plain", "transposed", "negative bit"],
 )
-def test_tensors_give_the_bits_of_arrays(random, convert):
+def test_tensors_give_the_bits_of_arrays(random, convert, copying_all):
     for call in every_function(random):
         for got, expected in zip(call_with(convert, *call), call_with(np.copy, *call), strict=True):
             assert_same(got.numpy(), expected)

@@ -25,7 +25,7 @@ import click
 
 import tvmops
 from tvmops import cli, dtypes, ops
-from tvmops.frameworks import device
+from tvmops.frameworks import copying
 from tvmops.runtime import buckets, tuned
 from tvmops.runtime.spec import Form, KernelSpec, Knobs
 from tvmops.tuning.tasks import Outcome
@@ -119,7 +119,7 @@ def interface() -> list[str]:
     found += _command("$ tvmops", cli.main)
     sources = "".join(path.read_text() for path in Path(tvmops.__file__).parent.rglob("*.py"))
     found += [f"variable {name}" for name in sorted(re.findall(r'environ\.get\(\s*"(TVMOPS_\w+)"', sources))]
-    for entry in (*(entry for each in ops.catalogue().values() for entry in each.entries), *device.ENTRIES):
+    for entry in (*(entry for each in ops.catalogue().values() for entry in each.entries), *copying.ENTRIES):
         listed = ", ".join(f"{'size' if p.is_size else p.kind.name.lower()} {p.name}" for p in entry.params)
         found.append(f"entry {entry.name}({listed})")
         found += [f"entry {entry.name} has the variant {variant}" for variant in entry.variants]

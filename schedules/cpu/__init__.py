@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.computes.graph import Graph, Map, Matmul, Reduce, Scalars, Step
+from tvmops.computes.graph import Copy, Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.spec import Knob
+from tvmops.schedules.cpu import copy, matmul, reduce
 from tvmops.schedules.cpu import map as elementwise
-from tvmops.schedules.cpu import matmul, reduce
 from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.operands import single_value
 from tvmops.schedules.cpu.program import Program
@@ -20,6 +20,7 @@ _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine],
     Scalars: (elementwise.schedule_scalars, lambda _: ()),
     Reduce: (reduce.schedule, reduce.knobs),
     Matmul: (matmul.schedule, matmul.knobs),
+    Copy: (copy.schedule, lambda _: ()),
 }
 
 

@@ -13,7 +13,7 @@ from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.fields import name_of, the_one
 
 
-def _transpose(f: Function, vectors: list[Expr]) -> list[Expr]:
+def transpose(f: Function, vectors: list[Expr]) -> list[Expr]:
     """The columns of a square of `vectors`: each round exchanges one bit of the row with that bit of the lane."""
     lanes, bit = len(vectors), 1
     while bit < lanes:
@@ -75,5 +75,5 @@ class Matrix:
                     edge.store(number * lanes, tirx.Select(inside, value, zeros(self._field.dtype, lanes)))
                 for number, vector in enumerate(square):
                     vector.set(edge.load(number * lanes, lanes))
-            for number, vector in enumerate(_transpose(f, [cell.value for cell in square])):
+            for number, vector in enumerate(transpose(f, [cell.value for cell in square])):
                 put(i + number, j, vector)

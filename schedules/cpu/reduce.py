@@ -61,7 +61,9 @@ def _cut(program: Program, step: Reduce) -> _Cuts:
     inners = program.derive("inners", inner.at_most(capacity).at_least(1))
     outers = program.derive("outers", (work // (length.at_least(1) * inners)).at_most(Count(capacity) // inners))
     outers = program.derive("outers", (inner > capacity).pick(1, outers.at_least(1)))
-    tiles = program.derive("tiles", outer.pieces(outers) * inner.pieces(inners))
+    # An empty axis leaves nothing to write, however long the others are, unless there are results.
+    tiles = outer.pieces(outers) * inner.pieces(inners)
+    tiles = program.derive("tiles", tiles if passes.result_stores(step) else length.pick(tiles, 0))
     writes = len(passes.result_stores(step)) < len(step.stores)
     wanted = Count(_ENOUGH_WRITING_TASKS if writes else _ENOUGH_TASKS).pieces(tiles.at_least(1))
     chunk = length.pieces(wanted).at_least(work // inners).rounded_up(_SHORTEST_CHUNK).at_least(_SHORTEST_CHUNK)

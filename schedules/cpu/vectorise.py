@@ -13,7 +13,7 @@ from tvm import ir, tirx
 from tvmops.computes.field import Field
 from tvmops.schedules.builder import Expr, type_of
 from tvmops.schedules.cpu.builder import Function, spread, vector_type
-from tvmops.schedules.fields import Values
+from tvmops.schedules.fields import Read, Values, is_read
 
 
 class Vectors(Values):
@@ -23,12 +23,14 @@ class Vectors(Values):
         super().__init__(function, self._widen, supply)
         self._lanes = lanes
 
-    def _widen(self, node: Expr, inputs: dict[object, Expr]) -> Expr:
+    def _widen(self, node: Expr, read: Read) -> Expr:
         def widen(*children: Expr) -> list[Expr]:
-            return [self._widen(child, inputs) for child in children]
+            return [self._widen(child, read) for child in children]
 
         if isinstance(node, tirx.IntImm | tirx.FloatImm):
             return spread(node, self._lanes)
+        if is_read(node):
+            return read(node)
         dtype = vector_type(type_of(node)[0], self._lanes)
         if isinstance(node, tirx.Cast):
             return tirx.Cast(dtype, *widen(node.value))
@@ -37,8 +39,6 @@ class Vectors(Values):
         if isinstance(node, tirx.Not):
             return tirx.Not(*widen(node.a))
         if isinstance(node, ir.Call):
-            if node.op.name == "te.tensor_load":
-                return inputs[node.args[0].op]
             return tirx.call_intrin(dtype, node.op.name, *widen(*node.args))
         return type(node)(*widen(node.a, node.b))
 

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from tvmops import dtypes
 from tvmops.computes.field import Field
 from tvmops.schedules.builder import Body, Expr, type_of
-from tvmops.schedules.fields import Values
+from tvmops.schedules.fields import Read, Values, is_read
 
 _C_NAMES = {
     "float32": "float",
@@ -78,27 +78,27 @@ class Arithmetic:
         """``fma``, ``sqrt`` or ``fabs``."""
         return self._call(dtype, f"{dtype}_{name}" if dtype in self._carriers else name, *arguments)
 
-    def translate(self, node: Expr, inputs: dict[object, Expr]) -> Expr:
-        """The body of a compute, with `inputs` for the tensors that it reads."""
+    def translate(self, node: Expr, read: Read) -> Expr:
+        """The body of a compute, with `read` for the tensors in it."""
 
         def translated(*children: Expr) -> list[Expr]:
-            return [self.translate(child, inputs) for child in children]
+            return [self.translate(child, read) for child in children]
 
+        if is_read(node):
+            return read(node)
         dtype = type_of(node)[0]
         if isinstance(node, tirx.IntImm | tirx.FloatImm):
             return self.constant(node.value, dtype)
         if isinstance(node, tirx.Cast):
-            return self.convert(self.translate(node.value, inputs), type_of(node.value)[0], dtype)
+            return self.convert(self.translate(node.value, read), type_of(node.value)[0], dtype)
         if isinstance(node, tirx.Select):
             return tirx.Select(*translated(node.condition, node.true_value, node.false_value))
         if isinstance(node, tirx.Not):
             return tirx.Not(*translated(node.a))
         if not isinstance(node, ir.Call):
             return self.binary(type(node), type_of(node.a)[0], *translated(node.a, node.b))
-        if node.op.name == "te.tensor_load":
-            return inputs[node.args[0].op]
         if node.op.name == "tirx.reinterpret":
-            return self.reinterpret(self.translate(node.args[0], inputs), dtype)
+            return self.reinterpret(self.translate(node.args[0], read), dtype)
         if node.op.name in _FUNCTIONS:
             return self.function(_FUNCTIONS[node.op.name], dtype, *translated(*node.args))
         return tirx.call_intrin(dtype, node.op.name, *translated(*node.args))

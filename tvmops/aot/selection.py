@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from tvmops import ops
 from tvmops.errors import BadValueError
 from tvmops.evaluation import replay
-from tvmops.frameworks import device
+from tvmops.frameworks import copying
 from tvmops.runtime import buckets, host, tuned
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.spec import Form, KernelSpec
@@ -64,8 +64,8 @@ def default_architectures(target: str) -> tuple[str, ...]:
 
 
 def _with_shared(forms: Iterable[Form], target: str) -> list[Form]:
-    """Any call on a device may meet an array that needs another layout or type."""
-    return list(dict.fromkeys([*forms, *(form for entry in device.ENTRIES for form in entry.forms(target))]))
+    """Any call may meet an array that needs another layout or type."""
+    return list(dict.fromkeys([*forms, *(form for entry in copying.ENTRIES for form in entry.forms(target))]))
 
 
 def for_operators(operators: Sequence[str], types: Sequence[str], target: str) -> dict[Form, None]:

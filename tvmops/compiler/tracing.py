@@ -6,7 +6,7 @@ import importlib
 
 from tvmops.computes.graph import Graph, Step
 from tvmops.runtime.spec import KernelSpec, Knob
-from tvmops.schedules import cpu, gpu
+from tvmops.schedules import axes, cpu, gpu
 from tvmops.schedules.cpu import machine as cpu_machine
 from tvmops.schedules.gpu import machine as gpu_machine
 
@@ -15,7 +15,10 @@ def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
     """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern."""
     graph = Graph(spec)
     compute = getattr(importlib.import_module(f"tvmops.computes.{spec.entry.operator}"), spec.entry.step)
-    return graph, compute(graph)
+    steps = compute(graph)
+    for step in steps:
+        axes.check(step)
+    return graph, steps
 
 
 def knobs(spec: KernelSpec) -> tuple[Knob, ...]:

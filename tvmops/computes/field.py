@@ -72,6 +72,15 @@ class Field:
     __lshift__, __rshift__ = _binary(tirx.shift_left), _binary(tirx.shift_right)
     equals = _binary(tirx.EQ)
 
+    # Left to Python, these two would compare the objects, and give a plain bool.
+    def __eq__(self, other: Value) -> Field:  # type: ignore[override]
+        return self.equals(other)
+
+    def __ne__(self, other: Value) -> Field:  # type: ignore[override]
+        return ~self.equals(other)
+
+    __hash__ = object.__hash__
+
     def __invert__(self) -> Field:
         return apply(tirx.Not, self)
 

@@ -173,7 +173,7 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Copy:
-    """Copy elements of `dtype` from the array ``source`` to the array ``destination``, on a device.
+    """Copy elements of `dtype` from the array ``source`` to the array ``destination``.
 
     Each array ``a`` has the integer parameter ``a_<axis>`` for each of `axes`: its stride in elements, of any sign.
     """

@@ -1,4 +1,4 @@
-"""Bring an array on a device into the form that kernels read. On the host, NumPy does this."""
+"""Bring an array into the form that kernels read."""
 
 from __future__ import annotations
 

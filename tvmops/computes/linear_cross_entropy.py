@@ -11,7 +11,7 @@ from tvmops.computes.field import Field, constant, fma, where
 from tvmops.computes.graph import Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.computes.loss import divisor_of, reciprocal
 from tvmops.computes.softmax_cross_entropy import terms
-from tvmops.computes.vector_math import tanh
+from tvmops.computes.vector_math import scaled, tanh
 
 
 def labels(graph: Graph) -> list[Step]:
@@ -91,4 +91,8 @@ def finish(graph: Graph) -> list[Step]:
     """``values · factor``, rounded to the kernel's type. The result may take the place of the values."""
     axes = graph.axes("size")
     values = graph.array("values", axes, graph.precision)
-    return [Map(axes, {"result": graph.result(where(values.equals(0), values, values * graph.operand("factor", ())))})]
+    return [
+        Map(
+            axes, {"result": graph.result(where(values.equals(0), values, scaled(values, graph.operand("factor", ()))))}
+        )
+    ]

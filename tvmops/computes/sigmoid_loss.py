@@ -127,8 +127,8 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     skipped, weight = labels.ignored | divisor.equals(0), weights(graph, "sample_weight", axes)
     if labels.row_class is not None and labels.invalid is not None:
         own = formula.row_factors(graph, labels.row_class)
-        by_row = functools.reduce(operator.mul, own, graph.operand("row_weight", axes[:1]))
-        weight = where(skipped, 0, where(labels.invalid, math.nan, by_row)) * weight
+        by_row = functools.reduce(scaled, own, graph.operand("row_weight", axes[:1]))
+        weight = scaled(where(skipped, 0, where(labels.invalid, math.nan, by_row)), weight)
     if loss and gradient:
         upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
     elif gradient:
@@ -138,12 +138,15 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
     def results(edges: Edges, masked: Callable[[Field], Field]) -> tuple[dict[str, Field], list[Field]]:
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
-        factor = _product(weight, terms.balance)
+        factor = weight if terms.balance is None else edges.scaled(weight, terms.balance)
         if loss:
             values.append(masked(edges.times(_product(factor, terms.focus), terms.value)))
             stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
         if gradient:
-            values.append(masked(_product(edges.scaled(factor, upstream), terms.focus) * terms.slope))
+            # Only a loss without a focus can have an infinite slope, from an infinite weight of its own.
+            scale = edges.scaled(factor, upstream)
+            slope = edges.scaled(scale, terms.slope) if terms.focus is None else scale * terms.focus * terms.slope
+            values.append(masked(slope))
             stores["dlogits"] = graph.result(values[-1])
         return stores, values
 

@@ -15,7 +15,7 @@ from tvmops import dtypes
 from tvmops.computes.field import Axis, Field, where
 from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, largest, position, total
 from tvmops.computes.loss import divisor_of, is_ignored, reciprocal, reduced_results, refusal
-from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, log1p, log2, scaled, times
+from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, log1p, log2, scaled
 
 #: Adding this changes no number, not even -0, so a term that may be left out becomes one masked addition.
 NOTHING = -0.0
@@ -129,8 +129,9 @@ def look_at_labels(graph: Graph, rows: Axes, stores: dict[str, Field], count: Fi
 
 
 def gradient_of(slope: Field, upstream: Field, skipped: Field) -> Field:
-    """An element's gradient, where a slope of 0 times infinity is 0."""
-    return where(skipped | slope.equals(0), 0, upstream * slope)
+    """An element's gradient. A slope of 0 gives 0, and so does an infinite one with an upstream gradient of 0."""
+    vanishing = choose(upstream.equals(0), math.inf, 0, slope.dtype)
+    return where(skipped | abs(slope).equals(vanishing), 0, upstream * slope)
 
 
 def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
@@ -154,7 +155,7 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
     results = {"row_loss": loss, "dlogits": graph.result(gradient_of(slope, upstream, skipped))}
     results |= statistics._asdict() if statistics else {}
 
-    weighted = where(skipped, 0, times(sample_weight, graph.temporary("row_loss", rows, real)))
+    weighted = where(skipped, 0, scaled(sample_weight, graph.temporary("row_loss", rows, real)))
     summed = total(weighted)
     losses = {"losses": graph.result(weighted * reciprocal(graph, divisor))}
     return [

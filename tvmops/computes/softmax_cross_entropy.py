@@ -22,10 +22,15 @@ def _even_share(graph: Graph) -> Field:
     return (graph.number("label_smoothing") / graph.integer("length").astype("float64")).astype(graph.precision)
 
 
+def _share_of(share: Field, weight: Field) -> Field:
+    """Without a share there is no term, whatever the class weighs: one over the count of an absent class is inf."""
+    return where(share.equals(0), 0, share * weight)
+
+
 def _smoothing_target(graph: Graph, axes: Axes, label: Field) -> Field:
     if graph.variant == "unweighted":
         return _even_share(graph)
-    return where(label < 0, 0, _even_share(graph)) * graph.column("weight", axes[1], default=1)
+    return _share_of(where(label < 0, 0, _even_share(graph)), graph.column("weight", axes[1], default=1))
 
 
 def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> Terms:
@@ -37,12 +42,12 @@ def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> Terms:
     kept = (1 - smoothing).astype(real)
     if rows is None:
         smoothed = fma(graph.array("probabilities", axes, real), kept, _even_share(graph))
-        return _of_probabilities(Softmax(z, axes[1]), smoothed * graph.column("weight", axes[1], default=1))
+        return _of_probabilities(Softmax(z, axes[1]), _share_of(smoothed, graph.column("weight", axes[1], default=1)))
     is_weighted = graph.variant != "unweighted"
-    softmax, own = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted), rows.weight * kept
+    softmax, own = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted), scaled(rows.weight, kept)
     target = _smoothing_target(graph, axes, rows.label)
     # The label's own smoothing is kept out of the sum, which would cancel where the other classes weigh little.
-    own_even = _even_share(graph) * rows.weight if is_weighted else target
+    own_even = scaled(_even_share(graph), rows.weight) if is_weighted else target
     others = softmax.sum(where(softmax.is_hot, 0, target)) if is_weighted else smoothing.astype(real) - target
     mass = others + own_even
     loss = softmax.sum(times(target, softmax.gap)) + mass * softmax.log_whole + times(own, softmax.surprise)

@@ -8,6 +8,10 @@ from __future__ import annotations
 from tvmops import dtypes
 from tvmops.computes.field import Field, is_nan, where
 
+#: Stands for the unsigned labels beyond int64, which would wrap around to a negative ``ignore_index``. It is short of
+#: the largest int64, since that is a natural ``ignore_index`` too.
+_HUGE_LABEL = 2**63 - 2**40
+
 
 def stored_as(dtype: str) -> str:
     """The type that kernels load and store for elements of `dtype`."""
@@ -22,6 +26,8 @@ def decode(stored: Field, dtype: str, precision: str) -> Field:
         stored = (stored.astype("uint32") << 16).view("float32")
     elif dtype == "bool":
         stored = where(stored > 0, 1, stored)
+    elif (dtype, precision) == ("uint64", "int64"):
+        stored = where(stored.view("int64") < 0, _HUGE_LABEL, stored.view("int64"))
     return stored.astype(precision)
 
 

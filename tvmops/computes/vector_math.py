@@ -148,12 +148,12 @@ def times(coefficient: Field, value: Field) -> Field:
     return coefficient * at_most(value, where(coefficient.equals(0), 0, constant(math.inf, value.dtype)))
 
 
-def scaled(coefficient: Field, value: Field) -> Field:
-    """`times`, for a `value` of either sign."""
-    if len(value.axes) < len(coefficient.axes):
-        return coefficient * where(coefficient.equals(0), where(abs(value).equals(math.inf), 0, value), value)
-    vanishing = where(coefficient.equals(0), math.inf, constant(math.nan, value.dtype))
-    return where(abs(value).equals(vanishing), 0, coefficient * value)
+def scaled(a: Field, b: Field) -> Field:
+    """The product, where 0 on either side wins over infinity of either sign, but not over NaN."""
+    # Most of the work is done on the factor that has fewer elements.
+    few, many = sorted((a, b), key=lambda field: len(field.axes))
+    vanishing = where(few.equals(0), math.inf, choose(abs(few).equals(math.inf), 0, math.nan, few.dtype))
+    return where(abs(many).equals(vanishing), 0, a * b)
 
 
 def finite(x: Field) -> Field:

@@ -5,22 +5,30 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from tvmops import dtypes
+from tvmops.frameworks import copying
+from tvmops.frameworks.strides import Shape as Shape
+from tvmops.frameworks.strides import is_row_major, memory_order, permuted
+from tvmops.frameworks.strides import row_major as row_major
+from tvmops.runtime import older_bundles
 from tvmops.runtime.places import HOST, Address, Place
 
-Shape: TypeAlias = tuple[int, ...]
 Slots: TypeAlias = tuple[Any, ...]
+#: NumPy copies fewer elements than this sooner than a kernel is launched.
+_FEWEST_FOR_A_KERNEL = 1 << 15
 
 
 class Framework(Protocol):
     """A module that adapts one kind of array.
 
     One with autograd also has ``record(call, inputs)``, and one with autocast ``autocast`` and ``is_autocasting``.
+    One whose gradients should have the layout of their inputs has ``empty_in_order(shape, dtype, like, order)``.
     """
 
     def view(self, array: Array) -> NDArray[Any]:
@@ -39,15 +47,25 @@ class Framework(Protocol):
 class Array:
     """An array on the host; see `tvmops.frameworks.device` for the others. It keeps alive any copy that it makes."""
 
-    __slots__ = ("_copies", "address", "dtype", "framework", "owner", "shape", "tracked")
+    __slots__ = ("_copies", "_strides", "address", "dtype", "framework", "owner", "shape", "start", "tracked")
     place: Place = HOST
 
     def __init__(
-        self, framework: Framework, owner: Any, shape: Shape, dtype: str, address: Address | None, tracked: bool = False
+        self,
+        framework: Framework,
+        owner: Any,
+        shape: Shape,
+        dtype: str,
+        start: Address | None,
+        tracked: bool = False,
+        strides: Shape | None = None,
     ) -> None:
+        """Without `strides`, an array that has a `start` is contiguous."""
         self.framework, self.owner, self.shape, self.dtype = framework, owner, shape, dtype
-        #: None unless the elements are contiguous, aligned and in the machine's byte order.
-        self.address = address
+        #: Of the first element. None unless the elements are aligned and in the machine's byte order.
+        self.start, self._strides = start, strides
+        #: The same, and None unless they are contiguous too.
+        self.address = start if strides is None or is_row_major(shape, strides, dtypes.ITEMSIZE[dtype]) else None
         #: Whether autograd expects a gradient for it.
         self.tracked = tracked
         self._copies: list[Any] = []
@@ -59,7 +77,9 @@ class Array:
     @property
     def strides(self) -> Shape:
         """In bytes."""
-        return self.view().strides
+        if self._strides is not None:
+            return self._strides
+        return self.view().strides if self.start is None else row_major(self.shape, dtypes.ITEMSIZE[self.dtype])
 
     @property
     def writable(self) -> bool:
@@ -70,28 +90,48 @@ class Array:
         assert self.place is HOST
         return self.framework.view(self)
 
-    def _hold(self, values: NDArray[Any], dtype: str | None = None) -> int:
-        """The address of `values` in the form that kernels read, which is a copy if need be."""
-        values = np.require(values, dtypes.NUMPY[dtype or self.dtype], ("C", "A"))
-        self._copies.append(values)
-        return values.ctypes.data
+    def order(self) -> Shape | None:
+        """For an array that is contiguous only with its axes in another order, such as a transposed one: that order."""
+        if self.address is not None or self.start is None:
+            return None
+        return memory_order(self.shape, self.strides, dtypes.ITEMSIZE[self.dtype])
+
+    def in_any_order(self) -> Address | None:
+        """The address of the elements, if they lie without gaps."""
+        return self.start if self.address is None and self.order() else self.address
+
+    def permuted(self, order: Shape | None) -> Array:
+        """A view with the axes in `order`, after leading ones of length 1 for any that it lacks. It has no gradient."""
+        if order is None or self.size == 1:
+            return self
+        missing = len(order) - len(self.shape)
+        return self.viewed(permuted((1,) * missing + self.shape, order), permuted((0,) * missing + self.strides, order))
+
+    def viewed(self, shape: Shape, strides: Shape) -> Array:
+        """Another view from the same first element, whose copies live as long as this array."""
+        view = Array(_VIEWS, self, shape, self.dtype, self.start, strides=strides)
+        view._copies = self._copies
+        return view
 
     def contiguous(self, dtype: str | None = None) -> Address:
         """The address of the elements in row-major order, optionally as another type."""
         if self.address is not None and (dtype is None or dtype == self.dtype):
             return self.address
-        return self._hold(self.view(), dtype)
+        from tvmops.frameworks import ndarray
+
+        copy = ndarray.empty(self.shape, dtype or self.dtype)
+        copy.assign(self)
+        self._copies.append(copy)
+        return copy.contiguous()
 
     def column_major(self, split: int) -> Address | None:
         """The address of the elements, if they lie as a column-major matrix whose rows are the first `split` axes."""
-        turned = self.view().transpose(*range(split, len(self.shape)), *range(split))
-        return self._hold(turned) if turned.flags.c_contiguous else None
+        return self.permuted((*range(split, len(self.shape)), *range(split))).address
 
     def broadcast_to(self, shape: Shape) -> Array:
         """A view in which axes of length 1 are repeated."""
-        from tvmops.frameworks import ndarray
-
-        return ndarray.wrap(np.broadcast_to(self.view(), shape))
+        own = tuple(0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return self.viewed(shape, (0,) * (len(shape) - len(own)) + own)
 
     def operand(self, shape: Shape, read_as: Shape | None = None) -> Slots:
         """The slots of an `Operand` that broadcasts to `shape`. `read_as` is our shape with other axes of length 1."""
@@ -104,10 +144,12 @@ class Array:
 
     def _gathered(self, own: Shape, shape: Shape) -> Slots:
         """`operand` for any layout. An axis with a stride of 0 is not copied out."""
-        values = self.view().reshape(own)
-        values = values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
-        needed, layout = fold(values.shape, shape)
-        return (self._hold(np.broadcast_to(values, needed)), dtypes.CODE[self.dtype], 0.0, *layout)
+        given = iter([stride for length, stride in zip(self.shape, self.strides, strict=True) if length != 1])
+        strides = tuple(0 if length == 1 else next(given) for length in own)
+        distinct = tuple(length if stride else 1 for length, stride in zip(own, strides, strict=True))
+        needed, layout = fold(distinct, shape)
+        address = self.viewed(needed, strides).contiguous() if self.size else 0
+        return (address, dtypes.CODE[self.dtype], 0.0, *layout)
 
     def drop_copies(self) -> None:
         """Let go of the copies behind the addresses that it has given, once the kernels that read them are launched."""
@@ -117,15 +159,32 @@ class Array:
         """For an array with elements: a number for its address space, and where in that it begins and ends."""
         if isinstance(self.address, int):
             return 0, self.address, self.address + self.size * dtypes.ITEMSIZE[self.dtype]
-        return 0, *reach(self.view().ctypes.data, self)
+        return 0, *reach(self.start if isinstance(self.start, int) else self.view().ctypes.data, self)
 
     def overlaps(self, other: Array) -> bool:
         """Whether the two may share memory."""
         return other.place is HOST and np.may_share_memory(self.view(), other.view())
 
     def assign(self, source: Array) -> None:
-        """Copy the elements of an array of the same shape, type and place."""
-        np.copyto(self.view(), source.view())
+        """Copy the elements of an array of the same shape and place. On the host it may have another type."""
+        is_plain = self.dtype == source.dtype and self.start is not None and source.start is not None
+        kernel = is_plain and self.size >= _FEWEST_FOR_A_KERNEL and older_bundles.host_copy(copying.form(self.dtype))
+        if kernel:
+            copying.run(kernel, source, self)
+        else:
+            np.copyto(self.view(), source.view(), "unsafe")
+
+
+class _Views:
+    """The framework of a host array from `Array.viewed`, whose owner is the array that it looks at."""
+
+    def view(self, array: Array) -> NDArray[Any]:
+        values: NDArray[Any] = array.owner.view()
+        # As plain bytes, since as_strided does not know bfloat16.
+        return as_strided(values.view(f"V{values.itemsize}"), array.shape, array.strides).view(values.dtype)
+
+
+_VIEWS = cast(Framework, _Views())
 
 
 def reach(first: int, array: Array) -> tuple[int, int]:
@@ -133,11 +192,6 @@ def reach(first: int, array: Array) -> tuple[int, int]:
     reaches = [stride * (length - 1) for length, stride in zip(array.shape, array.strides, strict=True)]
     low, high = (first + sum(limit(each, 0) for each in reaches) for limit in (min, max))
     return low, high + dtypes.ITEMSIZE[array.dtype]
-
-
-def row_major(shape: Shape, itemsize: int) -> Shape:
-    """The strides of a contiguous array."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def constant(value: float) -> Slots:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tvmops.frameworks.public import is_watched_by_dynamo
 
 _Tensor, _grad_enabled = torch.Tensor, torch.is_grad_enabled
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 
 
@@ -72,7 +74,14 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, job: tuple[Call, Inputs], *_: Any) -> Any:
         call, inputs = job
-        result, others, held = call.forward(inputs, None, True), [], []
+        # A hook may give back other values than it was handed, or none until they are computed again. Whatever was
+        # derived from the first ones would then be wrong, so backward starts from the saved inputs alone.
+        is_hooked = _saving_hooks(False) is not None
+        if is_hooked:
+            result = copy.copy(call).forward(inputs, None, call.rounds_differently)
+        else:
+            result = call.forward(inputs, None, True)
+        others, held = [], []
         for value in inputs if call.reads_inputs else ():
             if isinstance(value, Array) and isinstance(value.owner, _Tensor):
                 others.append((value.shape, value.dtype, value.place.device))
@@ -80,9 +89,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             else:
                 others.append(_without_copies(value))
                 held.append(None)
-        if _saving_hooks(False):
-            call.save_memory()
-        ctx.kept = call, others
+        ctx.kept = call, others, is_hooked
         ctx.save_for_backward(*held)
         return result
 
@@ -94,15 +101,21 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
         if _dispatch_modes():
             with torch.utils._python_dispatch._disable_current_modes():
                 return TvmopsFunction.backward(ctx, grad_output)
-        (call, others), saved = ctx.kept, ctx.saved_tensors
+        saved = ctx.saved_tensors
+        call, others, is_hooked = ctx.kept
+        call = copy.copy(call) if is_hooked else call
 
         def inputs() -> Inputs:
             triples = zip(call.inputs, saved, others, strict=True)
             return [other if held is None else _unchanged(call, name, held, other) for name, held, other in triples]
 
         gradients = call.backward(_upstream(call, grad_output), inputs, ctx.needs_input_grad[1:])
-        for other in others:
-            _without_copies(other)
+        if saved and not _keeps_graph():
+            # The node lives as long as its result, and PyTorch frees only the tensors that it has saved.
+            del ctx.kept
+        else:
+            for other in others:
+                _without_copies(other)
         if _grad_enabled():
             gradients = [
                 g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients

@@ -41,8 +41,12 @@ class Call(abc.ABC):
     reads_inputs = True
     #: Whether `backward` would rather have its upstream gradient, which is one value on the host, as a float.
     takes_number = False
+    #: Whether `forward` may round its result differently when it is `for_backward`.
+    rounds_differently = False
     #: What the forward pass has left for `backward`, which must also work without them.
     residuals: tuple[Array, ...] = ()
+    #: The order in which kernels take the first input's axes, where that spares a copy. No residual depends on it.
+    order: Shape | None = None
 
     def keep(self, like: Array, shape: Shape, dtype: str) -> Array:
         """Add a new array to the `residuals`. A tracer must see it, so there it is of the kind of the input `like`."""
@@ -50,9 +54,6 @@ class Call(abc.ABC):
         array = like.framework.empty(shape, dtype, like) if traced else device.scratch(self.place, shape, dtype)
         self.residuals += (array,)
         return array
-
-    def save_memory(self) -> None:  # noqa: B027
-        """Let go of what is as large as an input and can be computed again, as activation checkpointing asks."""
 
     def take(self, name: str, value: Any) -> Any:
         """The argument `name`, as kernels in the call's place can read it."""

@@ -10,6 +10,8 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 UINT, BFLOAT = 1, 4
 _KINDS = {0: "int", UINT: "uint", 2: "float", BFLOAT: "bfloat", 5: "complex"}
 _BOOL = 6
+#: The flags of memory that must not be written, and of a copy, whose owner would not see a write.
+READ_ONLY, IS_COPIED = 1, 2
 #: Where the flags and the tensor lie in a versioned capsule.
 _FLAGS, _TENSOR = 24, 32
 

@@ -16,7 +16,6 @@ from tvmops.runtime import cuda
 from tvmops.runtime.places import Allocation, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
-_READ_ONLY = 1  # DLPACK_FLAG_BITMASK_READ_ONLY
 
 
 class _Foreign(NamedTuple):
@@ -43,7 +42,9 @@ class _LibraryStream(cuda.CudaStream):
         options = {} if self._is_cupy or self._device is None else {"device": self._device}
         with self._device if self._is_cupy else contextlib.nullcontext():
             values = self._library.empty(shape, dtype=getattr(self._library, dtype, dtypes.NUMPY[dtype]), **options)
-        return _imported(values, self)
+        if not (array := _imported(values, self)).writable:
+            raise BadTypeError("tvmops cannot make a result for a CUDA array whose library lets DLPack write to none")
+        return array
 
     def allocate(self, size: int) -> Allocation:
         array = self.empty((size,), "uint8")
@@ -64,7 +65,8 @@ def _imported(original: Any, stream: _LibraryStream) -> DeviceArray:
     steps = tensor.strides[: tensor.ndim] if tensor.strides else None
     strides = None if steps is None else tuple(ctypes.c_int64(step * dtypes.ITEMSIZE[dtype]).value for step in steps)
     start = Pointer(None, (tensor.data or 0) + tensor.byte_offset)
-    return DeviceArray(_SELF, _Foreign(original, capsule), shape, dtype, stream, start, strides, not flags & _READ_ONLY)
+    writable = not flags & (capsules.READ_ONLY | capsules.IS_COPIED)
+    return DeviceArray(_SELF, _Foreign(original, capsule), shape, dtype, stream, start, strides, writable)
 
 
 def wrap(original: Any, ordinal: int) -> Array:

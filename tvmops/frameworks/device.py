@@ -2,51 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
 from tvmops import dtypes
 from tvmops.errors import BadValueError
-from tvmops.frameworks import ndarray
-from tvmops.frameworks.array import Array, Framework, Shape, Slots, constant, fold, reach, row_major
+from tvmops.frameworks import copying, ndarray
+from tvmops.frameworks.array import Array, Framework, Shape, Slots, constant, reach
 from tvmops.runtime.places import HOST, Address, Allocation, Place, Pointer, Stream
-from tvmops.runtime.spec import Entry, Kind, Operand, params, sizes
-
-_RANK = 6
-_AXES = " ".join(f"axis{axis}" for axis in range(_RANK))
-_STRIDES = " ".join(f"{array}_axis{axis}" for array in ("source", "destination") for axis in range(_RANK))
-#: The kernels that every operator may need on a device.
-ENTRIES = _COPY, _CONVERT = (
-    Entry(
-        "layout",
-        "copy",
-        (*sizes(_AXES), *params(Kind.INTEGER, _STRIDES), *params(Kind.ARRAY, "source destination")),
-        ("uint8", "uint16", "uint32", "uint64"),
-        types=("float32",),
-        targets=("cuda", "opencl"),
-        is_shared=True,
-    ),
-    Entry(
-        "layout",
-        "convert",
-        (*sizes("size"), *params(Kind.OPERAND, "values"), *params(Kind.ARRAY, "converted")),
-        targets=("cuda", "opencl"),
-        is_shared=True,
-    ),
-)
-
-
-def _is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    pairs = zip(shape, strides, row_major(shape, itemsize), strict=True)
-    return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in pairs)
+from tvmops.runtime.spec import Operand
 
 
 class DeviceArray(Array):
     """Its first element is at `start`, and its strides are in bytes. Copies are kernels on its stream."""
 
-    __slots__ = ("_strides", "_writable", "place", "start")
+    __slots__ = ("_writable", "place")
     place: Stream
+    start: Pointer
 
     def __init__(
         self,
@@ -63,20 +35,16 @@ class DeviceArray(Array):
         itemsize = dtypes.ITEMSIZE[dtype]
         if start.offset % itemsize or any(stride % itemsize for stride in strides or ()):
             raise BadValueError("is not aligned to its elements; expected device memory that is")
-        dense = strides is None or _is_dense(shape, strides, itemsize)
-        super().__init__(framework, owner, shape, dtype, (0 if 0 in shape else start) if dense else None, tracked)
-        self.place, self.start, self._strides, self._writable = place, start, strides, writable
-
-    @property
-    def strides(self) -> Shape:
-        return row_major(self.shape, dtypes.ITEMSIZE[self.dtype]) if self._strides is None else self._strides
+        super().__init__(framework, owner, shape, dtype, start, tracked, strides)
+        self.place, self._writable = place, writable
+        if 0 in shape:
+            self.address = 0
 
     @property
     def writable(self) -> bool:
         return self._writable
 
-    def _with(self, shape: Shape, strides: Shape) -> DeviceArray:
-        """Another view of the same memory, whose copies live as long as this array."""
+    def viewed(self, shape: Shape, strides: Shape) -> Array:
         view = DeviceArray(self.framework, self.owner, shape, self.dtype, self.place, self.start, strides)
         view._copies = self._copies
         return view
@@ -89,25 +57,10 @@ class DeviceArray(Array):
         if copy.dtype == self.dtype:
             copy.assign(self)
         else:
-            self.place.kernel(_CONVERT, copy.dtype, copy.dtype)(self.size, *self.operand(self.shape), copy.address)
+            self.place.kernel(copying.CONVERT, copy.dtype, copy.dtype)(
+                self.size, *self.operand(self.shape), copy.address
+            )
         return copy.contiguous()
-
-    def column_major(self, split: int) -> Address | None:
-        shape, strides = (values[split:] + values[:split] for values in (self.shape, self.strides))
-        return self._with(shape, strides).address
-
-    def broadcast_to(self, shape: Shape) -> Array:
-        own = tuple(0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True))
-        return self._with(shape, (0,) * (len(shape) - len(own)) + own)
-
-    def _gathered(self, own: Shape, shape: Shape) -> Slots:
-        given = iter([stride for length, stride in zip(self.shape, self.strides, strict=True) if length != 1])
-        strides = tuple(0 if length == 1 else next(given) for length in own)
-        needed, layout = fold(
-            tuple(length if stride else 1 for length, stride in zip(own, strides, strict=True)), shape
-        )
-        address = self._with(needed, strides).contiguous() if self.size else 0
-        return (address, dtypes.CODE[self.dtype], 0.0, *layout)
 
     def span(self) -> tuple[int, int, int]:
         return hash(self.start.space), *reach(self.start.offset, self)
@@ -119,18 +72,8 @@ class DeviceArray(Array):
         return low < other_high and other_low < high
 
     def assign(self, source: Array) -> None:
-        assert isinstance(source, DeviceArray)
-        if not self.size:
-            return
-        size = dtypes.ITEMSIZE[self.dtype]
-        axes = [axis for axis in zip(self.shape, source.strides, self.strides, strict=True) if axis[0] > 1]
-        looped, axes = axes[:-_RANK], [(1, 0, 0)] * (_RANK - len(axes)) + axes[-_RANK:]
-        lengths, *strides = zip(*axes, strict=True)
-        slots = [*lengths, *(stride // size for each in strides for stride in each)]
-        copy = self.place.kernel(_COPY, "float32", "float32", f"uint{8 * size}")
-        for indices in itertools.product(*(range(axis[0]) for axis in looped)):
-            distances = (sum(index * axis[n] for index, axis in zip(indices, looped, strict=True)) for n in (1, 2))
-            copy(*slots, *map(Pointer.moved, (source.start, self.start), distances))
+        if self.size:
+            copying.run(self.place.kernel(*copying.form(self.dtype)), source, self)
 
 
 def scratch(place: Place, shape: Shape, dtype: str) -> Array:
@@ -148,7 +91,7 @@ def ones(place: Place, dtype: str) -> Array:
     if place is HOST:
         one.view()[...] = 1
     else:
-        place.kernel(_CONVERT, dtype, dtypes.PRECISION[dtype])(1, *constant(1), one.address)
+        place.kernel(copying.CONVERT, dtype, dtypes.PRECISION[dtype])(1, *constant(1), one.address)
     return one
 
 
@@ -180,6 +123,14 @@ class Mirror(Array):
     def operand(self, shape: Shape, read_as: Shape | None = None) -> Slots:
         given = Operand(*self.host.operand(shape, read_as))
         return (self._uploaded(given.address, given.outer * given.inner, self.dtype), *given[1:])
+
+    def order(self) -> Shape | None:
+        return self.host.order()
+
+    def viewed(self, shape: Shape, strides: Shape) -> Array:
+        view = Mirror(self.host.viewed(shape, strides), self.place)
+        view._copies = self._copies
+        return view
 
     def overlaps(self, other: Array) -> bool:
         return False

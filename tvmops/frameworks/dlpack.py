@@ -20,14 +20,14 @@ class _Retyped:
     """Passes on an array's capsule with one type code in place of another, since NumPy's DLPack lacks bfloat16."""
 
     def __init__(self, source: Any, old: int, new: int) -> None:
-        self._source, self._old, self._new, self.changed = source, old, new, False
+        self._source, self._old, self._new, self.changed, self.flags = source, old, new, False, 0
 
     def __dlpack_device__(self) -> Any:
         return self._source.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
-        tensor, _ = capsules.contents(capsule)
+        tensor, self.flags = capsules.contents(capsule)
         if tensor.code == self._old:
             tensor.code, self.changed = self._new, True
         return capsule
@@ -52,6 +52,8 @@ def wrap(original: Any) -> Array:
         values = np.from_dlpack(cast(Any, exporter))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BadTypeError(f"cannot be read through DLPack ({error}); expected an array of real numbers") from error
+    if exporter.flags & capsules.IS_COPIED:
+        values.flags.writeable = False
     values = values.view(dtypes.NUMPY["bfloat16"]) if exporter.changed else values
     return ndarray.wrap(values, _SELF, _Foreign(original, values))
 

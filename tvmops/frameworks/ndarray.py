@@ -23,12 +23,13 @@ def wrap(values: NDArray[Any], framework: Framework = FRAMEWORK, owner: Any = No
     dtype, flags = _NAMES.get(values.dtype), values.flags
     if dtype is None and values.dtype.name == "bfloat16" and values.dtype == dtypes.NUMPY["bfloat16"]:
         dtype = _NAMES[values.dtype] = "bfloat16"
-    ready = dtype is not None and flags.c_contiguous and flags.aligned
+    is_plain = dtype is not None and flags.aligned
     dtype = dtype or values.dtype.name
     if dtype not in dtypes.CODE:
         raise BadTypeError(f"holds {dtype}; expected real numbers")
-    address = values.__array_interface__["data"][0] if ready else None
-    return Array(framework, values if owner is None else owner, values.shape, dtype, address)
+    strides = None if flags.c_contiguous else values.strides
+    start = values.__array_interface__["data"][0] if is_plain else None
+    return Array(framework, values if owner is None else owner, values.shape, dtype, start, False, strides)
 
 
 def allocate(shape: Shape, dtype: str) -> NDArray[Any]:

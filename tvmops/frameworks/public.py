@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops.frameworks.call import Traced
 from tvmops.frameworks.recording import recorded
+from tvmops.runtime import interrupts
 from tvmops.runtime.workloads import LIST
 
 P = ParamSpec("P")
@@ -52,6 +52,6 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
             return run(*arguments, **options)
         except Traced as traced:
             tracer = traced.tracer
-        return importlib.import_module(f"tvmops.frameworks.{tracer}").call(name, arguments, options)
+        return interrupts.imported(f"tvmops.frameworks.{tracer}").call(name, arguments, options)
 
     return call

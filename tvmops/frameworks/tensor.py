@@ -18,6 +18,7 @@ from tvmops.frameworks import autograd, dlpack
 from tvmops.frameworks.array import Array, Framework, Shape, row_major
 from tvmops.frameworks.call import Call, Inputs, Traced
 from tvmops.frameworks.device import DeviceArray
+from tvmops.frameworks.strides import permuted
 from tvmops.runtime import cuda, pool
 from tvmops.runtime.places import Allocation, Pointer
 
@@ -96,8 +97,9 @@ def wrap(tensor: Any) -> Array:
         raise BadValueError("has a forward-mode tangent; expected none, as only reverse mode is provided")
     if not is_cpu:
         return _on_cuda(tensor, shape, dtype)
-    ready = tensor.is_contiguous() and not tensor.is_neg() and not address % itemsize
-    return Array(_SELF, tensor, shape, dtype, address if ready else None, tensor.requires_grad and _grad_enabled())
+    start = None if tensor.is_neg() or address % itemsize else address
+    strides = None if tensor.is_contiguous() or start is None else tuple([step * itemsize for step in tensor.stride()])
+    return Array(_SELF, tensor, shape, dtype, start, tensor.requires_grad and _grad_enabled(), strides)
 
 
 def view(array: Array) -> NDArray[Any]:
@@ -123,6 +125,16 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
         storage = torch.from_numpy(pool.empty(size)).untyped_storage()
         tensor = torch.empty(0, dtype=TYPES[dtype], device=_CPU).set_(storage, 0, shape)
     return Array(_SELF, tensor, shape, dtype, tensor.data_ptr())
+
+
+def empty_in_order(shape: Shape, dtype: str, like: Array, order: Shape) -> Array:
+    """A new tensor that is contiguous with its axes in `order`."""
+    array = empty(permuted(shape, order), dtype, like)
+    strides = permuted(array.strides, tuple(map(order.index, range(len(order)))))
+    array.owner.as_strided_(shape, [stride // dtypes.ITEMSIZE[dtype] for stride in strides])
+    view = array.viewed(shape, strides)
+    view.framework, view.owner = _SELF, array.owner
+    return view
 
 
 def result(array: Array) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ from tvmops import dtypes
 from tvmops.frameworks import device
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.public import public
-from tvmops.ops import checks
+from tvmops.ops import checks, overlap
 from tvmops.ops import global_norm as norm_of_all
 from tvmops.ops import p_norm as norms
 from tvmops.ops.output import check_writable
@@ -29,28 +28,6 @@ _SCALE = Entry(
     domain=lambda *_: {"max_norm": ((0, math.inf),), "eps": ((0, sys.float_info.max),)},
 )
 ENTRIES = _SCALE, norms.FORWARD, norms.SETTLE
-
-
-def _outline(array: Array) -> Any:
-    """A NumPy array that lies where `array` does, on any device. Its elements must never be read."""
-    backwards = sum(min(stride * (length - 1), 0) for length, stride in zip(array.shape, array.strides, strict=True))
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{dtypes.ITEMSIZE[array.dtype]}"}
-    # NumPy takes no address of 0, which an offset into an OpenCL buffer may be.
-    interface = {"version": 3, "data": (array.span()[1] - backwards + 16, True), **layout}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
-
-
-def _check_apart(call: norm_of_all.Norms, inputs: list[Array]) -> None:
-    """An element that two arrays share would be scaled twice. Strided arrays may interleave without sharing any."""
-    spans = sorted((*array.span(), number) for number, array in enumerate(inputs) if array.size)
-    reaching: list[tuple[int, int, int]] = []
-    for space, start, end, number in spans:
-        reaching = [other for other in reaching if other[0] == space and other[1] > start]
-        for *_, other in reaching:
-            if np.shares_memory(_outline(inputs[other]), _outline(inputs[number])):
-                came = f"shares memory with {call.inputs[other]}"
-                raise checks.bad_value(call.name, call.inputs[number], came, "each element once")
-        reaching.append((space, end, number))
 
 
 def _write_back(given: Array, scaled: Array) -> None:
@@ -85,7 +62,11 @@ def clip_by_global_norm_(
     limits = checks.number(name, "max_norm", max_norm, 0), checks.number(name, "eps", eps, 0, sys.float_info.max)
     for argument, original, array in zip(call.inputs, originals, inputs, strict=True):
         check_writable(name, argument, original, array, inputs[0])
-    _check_apart(call, inputs)
+    if pair := overlap.sharing(inputs):
+        # Such an element would be scaled twice.
+        raise checks.bad_value(
+            name, call.inputs[pair[1]], f"shares memory with {call.inputs[pair[0]]}", "each element once"
+        )
     here, largest = call.here(inputs), float(np.finfo(call.dtype).max)
     result = call.result(here, out)
     exact = call.measure(here, result.address)
@@ -98,9 +79,9 @@ def clip_by_global_norm_(
         is_written = bool(norm.view() <= largest and limits[0] < norm.view() + limits[1])
     # The arrays that were read last may still be in cache.
     for given, array in zip(inputs[::-1], here[::-1], strict=True):
-        own = array if array.address is not None else device.copy(array)
+        own = array if array.in_any_order() is not None else device.copy(array)
         run = call.place.kernel(_SCALE, own.dtype, dtypes.PRECISION[own.dtype])
-        run(own.size, *limits, largest, *exact.operand(()), own.address)
+        run(own.size, *limits, largest, *exact.operand(()), own.in_any_order())
         if is_written:
             if own is not array:
                 _write_back(given, own)

@@ -61,8 +61,8 @@ class Norms(Call):
         for number, array in enumerate(present):
             p, variant, precision = norms.power_of(self.p, array.dtype)
             run = self.place.kernel(norms.FORWARD, array.dtype, precision, variant)
-            own = array if array.address is not None else device.copy(array)
-            run(1, own.size, 1, p, own.address, 0, 0, moved(each.contiguous(), 8 * number))
+            own = array if array.in_any_order() is not None else device.copy(array)
+            run(1, own.size, 1, p, own.in_any_order(), 0, 0, moved(each.contiguous(), 8 * number))
         # Counts of non-zeros add up.
         p, variant, _ = norms.power_of(self.p or 1.0, "float64")
         run = self.place.kernel(norms.FORWARD, "float64", "float64", variant)
@@ -77,7 +77,8 @@ class Norms(Call):
         return result.deliver()
 
     def _gradient(self, upstream: Array, x: Array, exact: Array) -> Any:
-        (p, variant, precision), dx = norms.power_of(self.p, x.dtype), Output(self.name, x, x.shape, x.dtype)
+        (p, variant, precision), order = norms.power_of(self.p, x.dtype), x.order()
+        dx, x = Output(self.name, x, x.shape, x.dtype, order=order, for_autograd=True), x.permuted(order)
         carried = device.scratch(self.place, (), precision)
         self.place.kernel(norms.SETTLE, x.dtype, precision)(1, *exact.operand(()), 0, carried.address)
         given = (*carried.operand(x.shape), *operands.slots(upstream, x.shape), *constant(1.0))

@@ -135,22 +135,18 @@ class LinearLoss(Call):
         self._early = [gradients] if is_early else None
         return self._loss(inputs, loss.ONE, _sums(gradients), out)
 
-    def save_memory(self) -> None:
-        if self._early:
-            self._early.clear()
-
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         upstream = self.take("grad_output", grad_output)
         slots = self._slots(upstream)
         if self.residuals:
             return tuple(gradient and gradient.deliver(slots) for gradient in self._gradients(saved(), needs))
-        if self._early is None:
+        if not self.reduced or under_tracer.get():
             return self._computed(self.here(saved()), slots, needs, _NEW)
         factor = loss.ONE if upstream.place is HOST and upstream.view() == 1 else slots
         try:
-            return tuple(gradient and gradient.deliver(factor) for gradient in self._early.pop())
+            return tuple(gradient and gradient.deliver(factor) for gradient in (self._early or []).pop())
         except IndexError:
-            # A second backward pass takes the same two steps, so that it gives the same bits.
+            # They were not kept, or a first backward pass has them. The same two steps give the same bits.
             return self._computed(self.here(saved()), loss.ONE, needs, _NEW, factor)
 
     def _computed(

@@ -73,12 +73,11 @@ class LabelRules(NamedTuple):
         if self.bits & rules.NAN_OUT_OF_RANGE:
             return
         values = labels.view()
-        compared = values.astype(np.int64)
-        wrong = compared > last
+        wrong = values > last
         if not self.bits & (rules.IGNORE_NEGATIVE | rules.NEGATIVE_IS_BACKGROUND):
-            wrong = wrong | (compared < 0)
+            wrong = wrong | (values < 0)
         if self.bits & rules.IGNORE_INDEX:
-            wrong, remark = wrong & (compared != self.ignore_index), f"{remark}, or ignore_index ({self.ignore_index})"
+            wrong, remark = wrong & (values != self.ignore_index), f"{remark}, or ignore_index ({self.ignore_index})"
         if wrong.any():
             position = tuple(np.argwhere(wrong)[0].tolist())
             name = f"labels[{', '.join(map(str, position))}]" if position else "labels"
@@ -92,6 +91,7 @@ class Loss(Call):
     """One call of a loss. Its inputs are logits, labels, sample_weight, normalizer and one of its own."""
 
     operator: str
+    rounds_differently = True
     #: Whether a reduced loss on the host takes its gradient in the forward pass, and the entry that scales it later.
     takes_gradient_early: bool
     rescale: Entry
@@ -130,9 +130,22 @@ class Loss(Call):
         if self.reduced:
             loss = Output(self.name, logits, (), dtypes.PRECISION[self.dtype], out, inputs)
             return loss, 0, loss.address
-        in_place = logits if self.loss_shape == self.shape else None
-        loss = Output(self.name, logits, self.loss_shape, self.dtype, out, inputs, in_place)
+        in_place, order = (logits, self.order) if self.loss_shape == self.shape else (None, None)
+        loss = Output(self.name, logits, self.loss_shape, self.dtype, out, inputs, in_place, order)
         return loss, loss.address, 0
+
+    def _dlogits(self, logits: Array, out: Any = None, inputs: Inputs = ()) -> Output:
+        """Where the gradient goes. Only autograd asks the operator itself for one."""
+        for_autograd = self.name == self.operator
+        return Output(self.name, logits, self.shape, self.dtype, out, inputs, logits, self.order, for_autograd)
+
+    def _is_early(self) -> bool:
+        """Whether the gradient is taken with the loss, with which it shares most of its arithmetic.
+
+        Scaling it later costs little or nothing. A GPU gains nothing: there the passes over memory count.
+        """
+        is_cheap = self.reduced and self.takes_gradient_early and self.dtype in _EARLY_TYPES
+        return is_cheap and self.place is HOST and not under_tracer.get()
 
     def prepare_backward(self, logits: Array) -> None:
         """Make the residuals that the next `launch` is to write."""
@@ -148,10 +161,8 @@ class Loss(Call):
             return loss.deliver()
         divisor = ctypes.c_double()
         results = losses, reduced, ctypes.addressof(divisor)
-        if for_backward and self.reduced and self.takes_gradient_early and self.dtype in _EARLY_TYPES:
-            # The gradient shares most of its arithmetic with the loss, and scaling it later costs little or nothing.
-            # A GPU gains nothing by this: there the passes over memory count, and not the arithmetic.
-            self.early, self.takes_number = [Output(self.name, inputs[0], self.shape, self.dtype)], True
+        if for_backward and self._is_early():
+            self.early, self.takes_number = [self._dlogits(inputs[0])], True
             self.launch(inputs, ONE, results, (self.early[0].address,))
         else:
             self.launch(inputs, (), results, ())
@@ -160,23 +171,27 @@ class Loss(Call):
             self._correction = self.assumed_divisor / divisor.value
         return loss.deliver()
 
-    def save_memory(self) -> None:
-        if self.early:
-            self.early.clear()
-
     def _gradient(self, upstream: Any, inputs: Inputs, out: Any = None) -> Output:
         upstream, inputs = self.take("grad_output", upstream), self.here(inputs)
-        dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, upstream), inputs[0])
-        slots = operands.slots(upstream, self.loss_shape, () if self.reduced or not self.loss_shape else None)
+        dlogits = self._dlogits(inputs[0], out, (*inputs, upstream))
+        if self.reduced or not self.loss_shape:
+            slots = operands.slots(upstream, self.loss_shape, ())
+        else:
+            slots = operands.slots_in_order(
+                upstream, self.loss_shape, self.order if self.loss_shape == self.shape else None
+            )
         self.launch(inputs, slots, (), (dlogits.address,))
         return dlogits
 
     def _early_again(self, scale: float, inputs: Inputs) -> Output:
-        dlogits = Output(self.name, inputs[0], self.shape, self.dtype)
+        dlogits = self._dlogits(inputs[0])
         self.launch(inputs, constant(scale), (0, 0, 0), (dlogits.address,))
         return dlogits
 
     def backward(self, grad_output: Array | float, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
+        if self.early is None and self._is_early():
+            # The forward pass has kept nothing. Made again, it leads to the same bits as if it had.
+            self.forward(saved(), None, True)
         if self.early is None:
             if self.counted and self.known_divisor is None and self.residuals:
                 self.known_divisor = self.residuals[-1]
@@ -206,7 +221,7 @@ class Loss(Call):
         scale = checks.single(self.name, "grad_scale", grad_scale)
         frameworks.refuse_tracked(self.name, ("grad_scale", *self.inputs), (scale, *inputs))
         scale, inputs = self.take("grad_scale", scale), self.here(inputs)
-        dlogits = Output(self.name, inputs[0], self.shape, self.dtype, out, (*inputs, scale), inputs[0])
+        dlogits = self._dlogits(inputs[0], out, (*inputs, scale))
         loss, losses, reduced = self._loss(inputs, None)
         self.launch(inputs, operands.slots(scale, (), ()), (losses, reduced, 0), (dlogits.address,))
         return loss.deliver(), dlogits.deliver()

@@ -49,6 +49,8 @@ class _Normalize(Call):
         return array
 
     def _launch(self, entry: Entry, x: Array, *last: Address | float) -> None:
+        if not x.size:
+            return
         (outer, _, inner), values, (p, variant, precision) = self.view, x.contiguous(), self.power
         norm = device.scratch(self.place, (0 if variant == "2" else outer * inner,), "float64")
         if variant != "2":

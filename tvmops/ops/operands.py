@@ -8,6 +8,7 @@ from tvmops import frameworks
 from tvmops.frameworks.array import Array, Shape, Slots, constant
 from tvmops.frameworks.call import under_tracer
 from tvmops.frameworks.device import Mirror, ones
+from tvmops.frameworks.strides import permuted
 from tvmops.ops import checks
 from tvmops.runtime import places
 from tvmops.runtime.places import Place
@@ -38,3 +39,10 @@ def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> S
         # As an argument of the kernel it needs no copy, which would stall the stream.
         return constant(float(value.host.view().reshape(())))
     return value.operand(shape, read_as)
+
+
+def slots_in_order(value: Array | float, shape: Shape, order: Shape | None) -> Slots:
+    """`slots`, for a kernel that takes the axes of `shape` in `order`."""
+    if order is None or not isinstance(value, Array):
+        return slots(value, shape)
+    return slots(value.permuted(order), permuted(shape, order))

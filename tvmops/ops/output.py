@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvmops import dtypes, frameworks
-from tvmops.frameworks import device
+from tvmops.frameworks import device, ndarray
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Inputs
 from tvmops.ops import checks
@@ -24,10 +24,11 @@ def check_writable(function: str, name: str, given: Any, array: Array | None, li
         came, expected = array.place.device.name, like.place.device.name
         raise checks.bad_value(function, name, f"is on {came}", f"it on {expected}, as the first array is")
     if given.is_neg() if frameworks.is_tensor(array) else not array.writable:
-        raise checks.bad_value(function, name, "is read-only", "an array that can be written")
+        came = "is read-only" + ", or its library hands out only copies" * (array.framework is not ndarray.FRAMEWORK)
+        raise checks.bad_value(function, name, came, "an array that can be written")
     reach = dtypes.ITEMSIZE[array.dtype]
     for stride, length in (
-        sorted(zip(map(abs, array.strides), array.shape, strict=True)) if array.address is None else ()
+        sorted(zip(map(abs, array.strides), array.shape, strict=True)) if array.in_any_order() is None else ()
     ):
         if length > 1 and stride < reach and array.size:
             raise checks.bad_value(function, name, "may hold one element in several places", "distinct elements")
@@ -63,9 +64,13 @@ class Output:
 
     ``out`` is written directly where that is safe: it must be contiguous, and apart from `inputs`, except that it may
     be the very array `in_place`. Otherwise the result is copied into it at the end.
+
+    With `order`, the kernel writes it with the axes in that order. A new result is still contiguous, unless it is a
+    gradient for autograd, which wants the layout of the input.
     """
 
-    __slots__ = ("_given", "_on_host", "_out", "address", "array")
+    __slots__ = ("_copied_to", "_given", "_on_host", "_out", "address", "array")
+    array: Array
 
     def __init__(
         self,
@@ -76,29 +81,42 @@ class Output:
         out: Any = None,
         inputs: Inputs = (),
         in_place: Array | None = None,
+        order: Shape | None = None,
+        for_autograd: bool = False,
     ) -> None:
-        self._out, self._on_host = out, None
+        self._out, self._on_host, self._copied_to = out, None, None
         if type(like) is device.Mirror:
-            self._on_host = Output(function, like.host, shape, dtype, out)
-            self.array = device.scratch(like.place, shape, dtype)
-        elif out is None:
-            self.array = like.framework.empty(shape, dtype, like)
+            self._on_host = Output(function, like.host, shape, dtype, out, order=order, for_autograd=for_autograd)
+            self.array = device.scratch(like.place, self._on_host.array.shape, dtype)
+        elif out is None and order is None:
+            self.array = self._given = like.framework.empty(shape, dtype, like)
         else:
-            given = self._given = _check(function, out, like, shape, dtype)
-            same = in_place is not None and (in_place.address, in_place.dtype) == (given.address, dtype)
-            others = (value for value in inputs if isinstance(value, Array) and not (same and value is in_place))
-            direct = given.address is not None and not any(map(given.overlaps, others))
-            self.array = given if direct else device.scratch(like.place, shape, dtype)
+            if out is not None:
+                given = _check(function, out, like, shape, dtype)
+            elif for_autograd and (empty_in_order := getattr(like.framework, "empty_in_order", None)):
+                given = empty_in_order(shape, dtype, like, order)
+            else:
+                given = like.framework.empty(shape, dtype, like)
+            self._given, self.array = given, given.permuted(order)
+            if self.array.address is None or (out is not None and self._is_needed(inputs, in_place, order)):
+                self._copied_to, self.array = self.array, device.scratch(like.place, self.array.shape, dtype)
         self.address = self.array.contiguous()
+
+    def _is_needed(self, inputs: Inputs, in_place: Array | None, order: Shape | None) -> bool:
+        """Whether the kernel may still have to read what it would write over."""
+        own = self.array.address, self.array.dtype
+        same = in_place is not None and (in_place.permuted(order).address, in_place.dtype) == own
+        others = (value for value in inputs if isinstance(value, Array) and not (same and value is in_place))
+        return any(map(self._given.overlaps, others))
 
     def deliver(self) -> Any:
         """What the user receives, once the kernel has run."""
         if self._on_host:
             device.download(self.array, self._on_host.array)
             return self._on_host.deliver()
+        if self._copied_to:
+            self._copied_to.assign(self.array)
         if self._out is None:
-            return self.array.framework.result(self.array)
-        if self.array is not self._given:
-            self._given.assign(self.array)
+            return self._given.framework.result(self._given)
         self._given.framework.mark_written(self._given)
         return self._out

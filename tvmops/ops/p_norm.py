@@ -15,6 +15,7 @@ from tvmops.frameworks import device
 from tvmops.frameworks.array import Array, Shape
 from tvmops.frameworks.call import Call, Inputs, Saved
 from tvmops.frameworks.public import public
+from tvmops.frameworks.strides import keeps_order, permuted
 from tvmops.ops import checks, operands
 from tvmops.ops.output import Output
 from tvmops.runtime.places import HOST, Address
@@ -117,10 +118,15 @@ class _Norm(Call):
             raise checks.bad_value(
                 name, "x", f"of shape {array.shape} is empty along a reduced axis", "elements, as p < 0"
             )
-        self.views = views(array.shape, axes)
-        self.kept = tuple(1 if one in axes else size for one, size in enumerate(array.shape))
-        dropped = tuple(size for one, size in enumerate(array.shape) if one not in axes)
-        self.shape = self.kept if checks.flag(name, "keepdims", keepdims) else dropped
+        self.kept_shape = self.kept = tuple(1 if one in axes else size for one, size in enumerate(array.shape))
+        shape, order = array.shape, None if array.address is not None else array.order()
+        dropped = tuple(size for one, size in enumerate(shape) if one not in axes)
+        if order and keeps_order(order, tuple(set(order) - axes), shape):
+            # The results come in the same order, so x is read where it lies.
+            self.order, self.kept, shape = order, permuted(self.kept, order), permuted(shape, order)
+            axes = {*map(order.index, axes)}
+        self.views = views(shape, axes)
+        self.shape = self.kept_shape if checks.flag(name, "keepdims", keepdims) else dropped
         return array
 
     def _chain(self, x: Address, p: float, variant: str, precision: str) -> Array:
@@ -150,13 +156,17 @@ class _Norm(Call):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
         norm = Output(self.name, inputs[0], self.shape, self.dtype, out, inputs)
-        carried = self.keep(inputs[0], self.kept, self.precision).contiguous() if for_backward and self._carries else 0
-        self._reduce(inputs[0].contiguous(), norm.address, carried)
+        carried = (
+            self.keep(inputs[0], self.kept_shape, self.precision).contiguous() if for_backward and self._carries else 0
+        )
+        self._reduce(inputs[0].permuted(self.order).contiguous(), norm.address, carried)
         return norm.deliver()
 
     def gradient(self, upstream: Array | float, x: Array, out: Any) -> Any:
         upstream, x = self.take("grad_output", upstream), self.take("x", x)
-        dx = Output(self.name, x, x.shape, self.dtype, out, (x, upstream, *self.residuals))
+        inputs, for_autograd = (x, upstream, *self.residuals), self.name == "p_norm"
+        dx = Output(self.name, x, x.shape, self.dtype, out, inputs, None, self.order, for_autograd)
+        x = x.permuted(self.order)
         values, run = x.contiguous(), self.place.kernel(GRADIENT, self.dtype, self.precision, self.variant)
         norm = self.residuals[0] if self.residuals else None
         if norm is None and self._carries:
@@ -187,7 +197,7 @@ class _Norm(Call):
         """Use the forward result in the gradient, unless it is too coarse or may have left the normal numbers."""
         given = checks.floats(self.name, "norm", np.float64(norm) if type(norm) is int else norm)
         frameworks.refuse_tracked(self.name, ("norm",), (given,))
-        if given.shape not in (self.shape, self.kept):
+        if given.shape not in (self.shape, self.kept_shape):
             raise checks.bad_value(self.name, "norm", f"has shape {given.shape}", f"{self.shape}, that of the result")
         # On a device, a look at the values would stall.
         if given.dtype == self.dtype == self.precision and given.size and given.place is HOST:

@@ -61,7 +61,7 @@ class _CrossEntropy(SigmoidLoss):
         return [*inputs, pos_weight]
 
     def own_slots(self, own: Any) -> tuple[Slots, Slots]:
-        return (), operands.slots(own, self.shape)
+        return (), operands.slots_in_order(own, self.shape, self.order)
 
 
 @public

@@ -139,6 +139,10 @@ class SigmoidLoss(loss.Loss):
         wide = self.dense and (labels.dtype == "float64" or abs(self.rules.ignore_index) >= _EXACT_INTEGERS)
         self.precision = "float64" if wide else dtypes.PRECISION[self.dtype]
 
+        if self.dense and logits.address is None and (order := logits.order()):
+            # An unreduced loss is contiguous, so there the order spares a copy only if the labels have it too.
+            self.order = order if self.reduced or labels.order() == order else None
+
         self.weighs_rows = False
         if sample_weight is not None:
             sample_weight = checks.operand(name, "sample_weight", sample_weight)
@@ -169,11 +173,13 @@ class SigmoidLoss(loss.Loss):
         if self.weighs_rows:
             by_row, by_element = operands.slots(sample_weight, labels.shape, labels.shape), ONE
         else:
-            by_row, by_element = ONE, operands.slots(sample_weight, self.shape)
+            by_row, by_element = ONE, operands.slots_in_order(sample_weight, self.shape, self.order)
         (own_slots, own_operand), variant = self.own_slots(own), self.variant
         is_single = _is_single(by_element) and _is_single(own_operand) and _is_single(upstream)
         if is_single and self.place is HOST and self.precision == dtypes.PRECISION[self.dtype]:
             variant = _plain(variant)
+        if self.order:
+            logits, labels = logits.permuted(self.order), labels.permuted(self.order)
         status = self.place.kernel(entry, self.dtype, self.precision, variant)(
             rows,
             1 if self.dense else self.shape[-1],

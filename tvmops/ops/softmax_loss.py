@@ -8,16 +8,19 @@ from typing import Any
 
 from tvmops import dtypes, frameworks
 from tvmops.frameworks import device
-from tvmops.frameworks.array import Array, Slots
+from tvmops.frameworks.array import Array, Shape, Slots
 from tvmops.frameworks.call import Inputs
+from tvmops.frameworks.strides import keeps_order, permuted
 from tvmops.ops import checks, loss, operands
-from tvmops.runtime.places import Address, moved
+from tvmops.runtime.places import HOST, Address, moved
 from tvmops.runtime.spec import Domain, Entry, Kind, Param, params, sizes
 
 _AXES, _RULES = sizes("outer length inner"), params(Kind.INTEGER, "ignore_index label_rules")
 _INPUTS = (*params(Kind.ARRAY, "logits weight"), *params(Kind.OPERAND, "labels sample_weight normalizer"))
 _UPSTREAM, _STATISTICS = params(Kind.OPERAND, "grad_output"), params(Kind.ARRAY, "peak peak_slope label_slope")
 _LENGTH: Domain = {"length": ((1, loss.MOST_CLASSES),)}
+#: With fewer, rows are so short that a copy with the classes apart is quicker.
+_FEWEST_CLASSES_LAST = 6
 
 
 def smoothing_domain(variant: str) -> Domain:
@@ -78,6 +81,8 @@ class SoftmaxLoss(loss.Loss):
         if not shape[axis] and all(self.loss_shape):
             raise checks.bad_value(name, "logits", f"of shape {shape} has no classes", "at least one")
         self.view = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        if logits.address is None and (order := logits.order()):
+            self._take_order(order, axis)
         self.dense = labels.shape == shape and "dense" in self.entry.variants
         self.takes_gradient_early = self.dense
         if not self.dense:
@@ -89,6 +94,14 @@ class SoftmaxLoss(loss.Loss):
         sample_weight = 1.0 if sample_weight is None else checks.operand(name, "sample_weight", sample_weight)
         checks.broadcasts(name, "sample_weight", sample_weight, self.loss_shape)
         return [logits, labels, sample_weight, normalizer, class_weights(name, weight, shape[axis])]
+
+    def _take_order(self, order: Shape, axis: int) -> None:
+        """Read the logits where they lie if only the classes have moved, which leaves the rows in their order."""
+        shape, place = permuted(self.shape, order), order.index(axis)
+        view = math.prod(shape[:place]), shape[place], math.prod(shape[place + 1 :])
+        is_slower = self.place is HOST and view[2] == 1 and view[1] < _FEWEST_CLASSES_LAST
+        if keeps_order(order, (*range(axis), *range(axis + 1, len(shape))), self.shape) and not is_slower:
+            self.order, self.view = order, view
 
     def own_slots(self, labels: Array) -> Slots:
         """The slots of the loss's own parameters."""
@@ -109,6 +122,8 @@ class SoftmaxLoss(loss.Loss):
         (logits, labels, sample_weight, normalizer, weight), statistics = inputs, self._statistics()
         if type(labels) is device.Mirror and not self.dense:
             self.rules.check_range(self.name, labels.host, self.view[1] - 1)
+        if self.order:
+            logits, labels = logits.permuted(self.order), labels.permuted(self.order) if self.dense else labels
         is_known = statistics[0] and not results
         if is_known:
             normalizer = normalizer if self.known_divisor is None else self.known_divisor

@@ -92,12 +92,15 @@ def requested_threads() -> int:
     return int(text or 0)
 
 
+def torch_threads() -> int:
+    """The size of PyTorch's team, or 0 until it has been imported."""
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return min(count(), MAX_THREADS) if count else 0
+
+
 def thread_count() -> int:
     """How many threads the next call may use."""
-    if requested := requested_threads():
-        return requested
-    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return min(torch_threads(), MAX_THREADS) if torch_threads else usable_cpus()
+    return requested_threads() or torch_threads() or usable_cpus()
 
 
 def is_forked() -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tvmops.errors import BadValueError, SetupError
-from tvmops.runtime import cache
+from tvmops.runtime import cache, interrupts
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callabl
     if not has_tvm():
         raise NotBuiltError("TVM is not installed")
     if is_enabled():
-        return cache.fetch(name, identity, build, load, suffix)
+        return cache.fetch(name, identity, lambda: interrupts.whole(build), load, suffix)
     if (found := cache.find(name, identity, load, suffix)) is None:
         raise NotBuiltError("TVMOPS_JIT=0 forbids compiling")
     return found

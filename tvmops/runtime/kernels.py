@@ -55,6 +55,8 @@ class OverLimitError(SetupError):
 
 
 loaded: dict[tuple[Entry, Device, str, str, str], Kernel] = {}
+#: Those that calls can do without, and that were looked for in vain.
+missing: set[tuple[Entry, Device, str, str, str]] = set()
 #: Supplies kernels in place of `usual`, to watch a call or to run it on other code.
 interceptor: ContextVar[Callable[[Form, Device], Kernel] | None] = ContextVar("interceptor", default=None)
 _loading = threading.RLock()
@@ -160,6 +162,7 @@ def forget() -> None:
     """Make later calls look for their kernels again."""
     with _loading:
         loaded.clear()
+        missing.clear()
         tuned.forget()
 
 

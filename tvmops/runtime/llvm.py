@@ -6,9 +6,9 @@ header followed by the entry's parameters. One packed argument keeps a call thro
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
+import os
 import struct
 import sys
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from tvmops.runtime.bundles import Code
 from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
+_OMP_PAUSE_SOFT = 1
 
 
 def _open(path: Path) -> ctypes.CDLL:
@@ -31,22 +32,42 @@ def _build_launcher() -> bytes:
     return toolchain.link({"launcher.c": LAUNCHER_SOURCE.read_text()})
 
 
+@functools.cache
+def _openmp() -> ctypes._NamedFuncPointer | None:
+    """The function that runs work on the OpenMP team of PyTorch, which is loaded."""
+    try:
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        parallel, pause = library.GOMP_parallel, library.omp_pause_resource_all
+    except (OSError, AttributeError):
+        return None
+    if host.is_forked():
+        return None
+    # A child would wait for ever for the team's threads, and it may be a call of ours that has started them. Paused,
+    # they end, and either process starts new ones when it next needs them.
+    os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT), after_in_child=_openmp.cache_clear)
+    return parallel
+
+
 class Launcher:
     """The library that spreads a kernel's tasks over threads."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self.address = ctypes.cast(self._library.tvmops_launch, ctypes.c_void_p).value
-        self.seen_torch = False
+        self._is_on_team = False
 
-    def join_torch(self) -> None:
-        """Run on PyTorch's OpenMP team, whose idle threads would otherwise spin on the cores that we need."""
-        extension = getattr(sys.modules.get("torch._C"), "__file__", None)
-        self.seen_torch = extension is not None
-        if extension is None or host.is_forked():
-            return
-        with contextlib.suppress(OSError, AttributeError):
-            self._library.tvmops_use_openmp(ctypes.CDLL(extension).GOMP_parallel)
+    def threads(self) -> int:
+        """How many threads the next launch may use.
+
+        Where that is PyTorch's number, they are its own, which would otherwise spin on the cores that we need. Asked
+        for any other number, OpenMP would end threads and start new ones at every step.
+        """
+        team = host.torch_threads()
+        count = host.requested_threads() or team or host.usable_cpus()
+        if (count == team) is not self._is_on_team:
+            self._is_on_team = count == team
+            self._library.tvmops_use_openmp(_openmp() if count == team else None)
+        return count
 
 
 _launcher_in = functools.cache(Launcher)
@@ -60,11 +81,9 @@ def launcher() -> Launcher:
 
 def _kernel(entry: Entry, run: Callable[[bytes], int], threads: Launcher) -> Kernel:
     pack = struct.Struct("=QqQ" + "".join(entry.slots().values())).pack
-    address, thread_count, modules = threads.address, host.thread_count, sys.modules
+    address, thread_count = threads.address, threads.threads
 
     def call(*slots: float) -> int:
-        if not threads.seen_torch and "torch" in modules:
-            threads.join_torch()
         status: int = run(pack(address, thread_count(), 0, *slots))
         if status < 0:
             raise MemoryError(f"{entry.name} could not allocate its scratch memory")

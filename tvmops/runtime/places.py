@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import abc
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tvmops.runtime import kernels, llvm
+from tvmops.runtime import interrupts, kernels, llvm
 from tvmops.runtime.kernels import Device
 from tvmops.runtime.spec import Entry, Kernel
 
@@ -110,5 +109,5 @@ HOST = Place()
 
 def for_host_arrays(target: str) -> Place:
     """Where a target runs a call whose arrays are on the host."""
-    place: Place = HOST if target == "llvm" else importlib.import_module(f"tvmops.runtime.{target}").default_stream()
+    place: Place = HOST if target == "llvm" else interrupts.imported(f"tvmops.runtime.{target}").default_stream()
     return place

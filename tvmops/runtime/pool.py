@@ -1,43 +1,59 @@
 """Memory for large results, in huge pages and recycled.
 
 The system zeroes fresh memory page by page as it is first written, which takes longer than most kernels. A training
-step asks for the same sizes again and again, so a few freed blocks are kept. The system may reclaim them at any time.
+step asks for the same sizes again and again, so the pool holds on to its latest blocks and lends them out again. The
+system may reclaim the pages of an idle one at any time.
+
+Every decision is taken when a block is lent. Its release runs no Python: see `Released`.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import mmap
 import os
+import resource
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.errors import BadValueError
+from tvmops.runtime.interrupts import Released
 
 #: Smaller results come from their framework's own allocator.
 SMALLEST = 4 << 20
 _HUGE_PAGE = 2 << 20
 _DEFAULT_MEGABYTES = 512
+#: Idle blocks beyond this many bytes make way for a new one, so that sizes which never come again do not pile up.
+_SPARE = 64 << 20
 
 
 class _Block(NamedTuple):
+    """It is unmapped once neither the pool nor a lease holds it."""
+
     memory: mmap.mmap
-    offset: int
     size: int
     address: int
-
-    def advise(self, advice: str) -> None:
-        with contextlib.suppress(AttributeError, OSError):
-            self.memory.madvise(getattr(mmap, advice), self.offset, self.size - self.size % _HUGE_PAGE)
+    #: What marks its pages as free for the system to take, where the system can do that.
+    on_release: list[Callable[[], None]]
 
 
-# Blocks come back from finalisers, on any thread and in the middle of any other call. So there is no lock, and a
-# block belongs to whoever has taken it off this queue.
-_free: collections.deque[_Block] = collections.deque()
+class _Lease(Released):
+    """Holds a block for as long as any array or tensor looks at it."""
+
+    def __init__(self, block: _Block, size: int) -> None:
+        super().__init__(*block.on_release)
+        self._block = block
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (block.address, False)}
+
+
+# Each block by its latest lease, the oldest first. It is idle if that is gone. A fork or a signal handler could leave a
+# lock held, so there is none: a block belongs to whoever has popped it.
+_blocks: dict[weakref.ref[_Lease], _Block] = {}
 
 
 @functools.cache
@@ -49,59 +65,77 @@ def _chosen() -> int | None:
 
 
 def limit() -> int:
-    """The bytes that may be kept: ``TVMOPS_POOL_MB``, or else room for the largest result and its gradient too."""
+    """The bytes that may be kept: ``TVMOPS_POOL_MB``, or else room for the largest result and its gradient too.
+
+    Idle blocks count against a limit on the process's address space or data, where other allocators would fail for
+    them. So by default none are kept there.
+    """
     if (chosen := _chosen()) is not None:
         return chosen
-    return (_DEFAULT_MEGABYTES << 20) + 2 * max((block.size for block in _free.copy()), default=0)
+    if any(
+        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    ):
+        return 0
+    return (_DEFAULT_MEGABYTES << 20) + 2 * max((block.size for block in _blocks.copy().values()), default=0)
+
+
+def _idle() -> dict[weakref.ref[_Lease], int]:
+    return {lease: block.size for lease, block in _blocks.copy().items() if lease() is None}
 
 
 def kept() -> int:
     """The bytes that wait to be used again."""
-    return sum(block.size for block in _free.copy())
+    return sum(_idle().values())
 
 
 def clear() -> None:
-    """Return all waiting blocks to the system."""
-    _free.clear()
+    """Return all idle blocks to the system."""
+    for lease in _idle():
+        _blocks.pop(lease, None)
+
+
+def _drop(sizes: dict[weakref.ref[_Lease], int], excess: int) -> None:
+    for lease, size in sizes.items():
+        if excess <= 0:
+            return
+        _blocks.pop(lease, None)
+        excess -= size
+
+
+def _map(size: int) -> _Block:
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = np.frombuffer(memory, np.uint8, 1).ctypes.data
+    offset, whole, on_release = -start % _HUGE_PAGE, size - size % _HUGE_PAGE, []
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, offset, whole)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_FREE, offset, whole)
+        on_release.append(functools.partial(memory.madvise, mmap.MADV_FREE, offset, whole))
+    return _Block(memory, size, start + offset, on_release)  # type: ignore[arg-type]
 
 
 def _take(size: int) -> _Block:
-    with contextlib.suppress(IndexError):
-        for _ in range(len(_free)):
-            block = _free.pop()
-            if size <= block.size <= size + size // 4:
-                return block
-            _free.appendleft(block)
+    idle = _idle()
+    for lease in reversed(idle):
+        if size <= idle[lease] <= size + size // 4 and (block := _blocks.pop(lease, None)):
+            return block
+    _drop(idle, min(size, sum(idle.values()) - _SPARE))
+    with contextlib.suppress(OSError, OverflowError):
+        return _map(size)
+    clear()
     try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return _map(size)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"tvmops cannot allocate {size:,} bytes for a result") from error
-    start = np.frombuffer(memory, np.uint8, 1).ctypes.data
-    block = _Block(memory, -start % _HUGE_PAGE, size, start + -start % _HUGE_PAGE)
-    block.advise("MADV_HUGEPAGE")
-    return block
-
-
-class _Lease:
-    """Holds a block for as long as any array or tensor looks at it."""
-
-    def __init__(self, block: _Block, size: int) -> None:
-        self._block = block
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (block.address, False)}
-
-    def __del__(self) -> None:
-        # At exit, this module's names may be gone already.
-        try:
-            if (chosen := _chosen()) is None or self._block.size <= chosen:
-                self._block.advise("MADV_FREE")
-                _free.append(self._block)
-            while kept() > limit():
-                _free.popleft()
-        except (IndexError, AttributeError, TypeError):
-            pass
 
 
 def empty(size: int) -> NDArray[Any]:
     """`size` bytes with any contents."""
     _chosen()
-    return np.asarray(_Lease(_take(size), size))
+    block = _take(size)
+    lease = _Lease(block, size)
+    _blocks[weakref.ref(lease)] = block
+    # A block in use that the pool lets go of stays with its lease.
+    held = _idle() | {other: block.size for other, block in _blocks.copy().items()}
+    _drop(held, sum(held.values()) - limit())
+    return np.asarray(lease)
