@@ -26,7 +26,10 @@ from helpers import (
 from tvmops.compiler import nvrtc
 from tvmops.evaluation.suite import Case, stored
 from tvmops.frameworks import capsules
-from tvmops.runtime import cuda, cuda_driver
+from tvmops.runtime import artifact, cuda, cuda_driver
+from tvmops.runtime.spec import KernelSpec
+from tvmops.runtime.workloads import Workload
+from tvmops.tuning import measure, tasks
 
 
 def test_the_bindings_match_nvidia_s_header():
@@ -111,6 +114,38 @@ def test_host_arrays_leave_no_memory_behind(random, emulator):
             assert not emulator.memory
     finally:
         gc.enable()
+
+
+def test_the_tuner_times_between_events_with_no_allocation_and_no_wait(emulator):
+    call = {"format": 1, "call": "p_norm", "x": "float32[70001]", "gradient": False}
+    (task,) = tasks.find([Workload.from_fields(call)], "cuda")
+    defaults = {
+        form.name: artifact.fetch(KernelSpec(*form, "cuda", "sm_80")).shipped().to_bytes()
+        for form in task.uses[0].forms
+    }
+    seconds = measure.cost(measure.Request(task.uses[0].workload, "cuda", task.form.name, task.sizes, defaults, (), 3))
+    measure._problems.clear()
+    gc.collect()
+    names = [name for name, _ in emulator.calls if "Ctx" not in name]
+    marks = [position for position, name in enumerate(names) if name == "cuEventRecord"]
+    timed = [set(names[start + 1 : end]) for start, end in zip(marks[::2], marks[1::2], strict=True)]
+    assert len(timed) > 3
+    assert timed == [{"cuLaunchKernel"}] * len(timed)
+    # The kernel has a workspace, which is allocated once.
+    assert names[names.index("cuEventCreate") : marks[-1]].count("cuMemAlloc") == 1
+    assert names.count("cuEventCreate") == names.count("cuEventDestroy")
+    assert seconds > 0
+    assert not emulator.memory
+
+
+def test_nvrtc_reports_on_a_source_that_it_has_seen(monkeypatch):
+    """Its cache is not at work on every machine, so the option is checked as well."""
+    library, given = nvrtc._toolkit()[0], []
+    original = library.nvrtcCompileProgram
+    monkeypatch.setattr(library, "nvrtcCompileProgram", lambda *call: given.append(call[-1]) or original(*call))
+    for _ in range(2):
+        assert "bytes spill stores" in nvrtc.compile_source("__global__ void nothing() {}", "sm_80").report
+        assert b"--no-cache" in given.pop()
 
 
 def test_arrays_on_two_gpus_are_refused(request, emulator):

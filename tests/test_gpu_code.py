@@ -115,6 +115,9 @@ def test_opencl_kernels_fit_the_least_that_the_standard_promises(pattern, dtype)
     kernels = re.findall(r"^__kernel void \w+\(([^)]*)\) \{\n(.*?)^\}", source, re.MULTILINE | re.DOTALL)
     assert kernels
     assert "cl_khr_fp16 :" not in source
+    # These promise only the alignment of a word, where the kernels rely on that of a vector.
+    assert not re.search(r"v(load|store)4\(", source)
+    assert not re.search(r"__local \w+ \w+\[\d+\];", source)
     for parameters, body in kernels:
         assert 8 * len(parameters.split(",")) <= 1024
         assert sum(sizes[kind] * int(count) for kind, count in re.findall(r"__local (\w+) \w+\[(\d+)\]", body)) <= 32768

@@ -123,6 +123,14 @@ def test_a_sub_buffer_overlaps_its_parent(random):
     assert_same(whole.get()[1024:61_024], values[:60_000] / 2)
 
 
+@pytest.mark.parametrize("skipped", range(4))
+def test_a_buffer_over_host_memory_may_start_at_any_element(random, skipped):
+    queue, values = opencl.default_stream().queue, normal(random, 4100)[skipped:][:4096]
+    buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+    x, expected = pyopencl.array.Array(queue, values.shape, values.dtype, data=buffer), values / 2
+    assert_same(tvmops.label_smooth_grad(x, epsilon=0.5, out=x).get(), expected)
+
+
 def test_a_launch_is_cut_to_the_largest_grid(random, monkeypatch):
     monkeypatch.setattr(opencl, "MOST_ITEMS", 1000)
     with loading(lambda _: {}):

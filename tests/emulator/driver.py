@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import functools
 import threading
+import time
 import traceback
 import weakref
-from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from unittest import mock
 
 import numpy as np
@@ -17,10 +18,14 @@ from tvmops.runtime import artifact, cuda, cuda_driver
 #: Contexts are numbered from here, by their device.
 _CONTEXT = 0x1000
 #: Where the stream is among the arguments.
-_STREAMS = {"cuLaunchKernel": 8, "cuStreamSynchronize": 0}
+_STREAMS = {"cuLaunchKernel": 8, "cuStreamSynchronize": 0, "cuEventRecord": 1}
 _ERRORS = "INVALID_VALUE OUT_OF_MEMORY NOT_INITIALIZED NO_DEVICE INVALID_DEVICE INVALID_IMAGE INVALID_CONTEXT"
-_ERRORS += " INVALID_HANDLE NOT_FOUND ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS UNKNOWN"
-_NAMES = {header.constant(name): name.encode() for name in (f"CUDA_ERROR_{word}" for word in _ERRORS.split())}
+_ERRORS += " INVALID_HANDLE NOT_FOUND ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS NOT_READY UNKNOWN"
+
+
+@functools.cache
+def _error_names():
+    return {header.constant(name): name.encode() for name in (f"CUDA_ERROR_{word}" for word in _ERRORS.split())}
 
 
 class _Failure(Exception):
@@ -63,7 +68,7 @@ def device_bytes(size):
 
 
 class Emulator:
-    """Stands in for ``libcuda``. `calls` records each function's name, with the stream of a launch or a wait."""
+    """Stands in for ``libcuda``. `calls` records each function's name, with its stream if it has one."""
 
     def __init__(self, capability=(8, 0), devices=2, most_blocks=2**31 - 1):
         self._devices, self._initialised = devices, False
@@ -71,6 +76,7 @@ class Emulator:
         self._limits = {**attributes, "MAX_GRID_DIM_X": most_blocks}
         self._thread, self._lock = threading.local(), threading.RLock()
         self._sources, self._handles, self.memory, self.calls = {}, [], {}, []
+        self._pending = []
         #: The device of each stream that a library has made.
         self.streams = {}
         self._symbols = {header.symbol(name): self._exported(name) for name in dir(self) if name.startswith("cu")}
@@ -147,7 +153,7 @@ class Emulator:
         self._initialised = True
 
     def cuGetErrorName(self, error, text):
-        _put(text, c_char_p, _NAMES[error])
+        _put(text, c_char_p, _error_names()[error])
 
     def cuDeviceGet(self, device, ordinal):
         self._check_device(ordinal)
@@ -239,3 +245,28 @@ class Emulator:
 
     def cuStreamSynchronize(self, stream):
         self._current(stream)
+
+    def cuEventCreate(self, handle, flags):
+        assert flags == header.constant("CU_EVENT_DEFAULT"), "not emulated"
+        self._new_handle(handle, "event", {})
+
+    def cuEventRecord(self, event, stream):
+        self._current(stream)
+        self._behind(event, "event").update(time=time.perf_counter(), is_reached=False)
+        self._pending.append(self._behind(event, "event"))
+
+    def cuEventSynchronize(self, event):
+        """Kernels run as they are launched, but an event counts as reached only once it or a later one is awaited."""
+        awaited = self._behind(event, "event")
+        while awaited and not awaited["is_reached"]:
+            self._pending.pop(0)["is_reached"] = True
+
+    def cuEventElapsedTime(self, milliseconds, *events):
+        start, end = (self._behind(event, "event") for event in events)
+        _require(start and end, "INVALID_HANDLE")
+        _require(start["is_reached"] and end["is_reached"], "NOT_READY")
+        _put(milliseconds, c_float, 1e3 * (end["time"] - start["time"]))
+
+    def cuEventDestroy(self, event):
+        self._behind(event, "event")
+        self._handles[event - 1] = ()

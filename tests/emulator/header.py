@@ -5,17 +5,17 @@ import functools
 import re
 from pathlib import Path
 
-from cuda import pathfinder
-
 _SCALARS = {"int": ctypes.c_int, "unsigned int": ctypes.c_uint, "size_t": ctypes.c_size_t}
 _SCALARS |= {"CUdeviceptr": ctypes.c_uint64} | dict.fromkeys(
     ("CUresult", "CUdevice", "CUdevice_attribute"), ctypes.c_int
 )
-_SCALARS |= dict.fromkeys(("CUcontext", "CUmodule", "CUfunction", "CUstream"), ctypes.c_void_p)
+_SCALARS |= dict.fromkeys(("CUcontext", "CUmodule", "CUfunction", "CUstream", "CUevent"), ctypes.c_void_p)
 
 
 @functools.cache
 def _text():
+    from cuda import pathfinder
+
     return (Path(pathfinder.find_nvidia_header_directory("cudart")) / "cuda.h").read_text()
 
 

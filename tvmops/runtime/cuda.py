@@ -6,8 +6,8 @@ import ctypes
 import functools
 import struct
 import weakref
-from collections.abc import Sequence
-from ctypes import c_int, c_uint64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_uint64, c_void_p
 from typing import Any
 
 from tvmops.errors import SetupError
@@ -149,6 +149,38 @@ class DriverStream(CudaStream):
     def allocate(self, size: int) -> Allocation:
         block = _Block(self, size)
         return Allocation(Pointer(None, block.address), block)
+
+
+class TimedStream(DriverStream):
+    """A stream with a stopwatch. Entries that run on it one after another share one workspace."""
+
+    def __init__(self, stream: CudaStream) -> None:
+        super().__init__(stream.device, stream.handle)
+        self._workspace: tuple[int, Allocation] | None = None
+        self._events = c_void_p(), c_void_p()
+        for event in self._events:
+            self.device.call("cuEventCreate", ctypes.byref(event), 0)
+            weakref.finalize(self, self.device.call, "cuEventDestroy", event).atexit = False
+
+    def allocate(self, size: int) -> Allocation:
+        if self._workspace is None or self._workspace[0] < size:
+            self._workspace = size, super().allocate(size)
+        return self._workspace[1]
+
+    def seconds(self, work: Callable[[], object], repeats: int) -> float:
+        """The device's mean time for what `work` queues on this stream.
+
+        One more run comes first. It allocates the workspace, and keeps the device busy while the others are queued.
+        """
+        (start, end), milliseconds = self._events, c_float()
+        work()
+        self.device.call("cuEventRecord", start, self.handle)
+        for _ in range(repeats):
+            work()
+        self.device.call("cuEventRecord", end, self.handle)
+        self.device.call("cuEventSynchronize", end)
+        self.device.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+        return milliseconds.value / 1e3 / repeats
 
 
 def default_stream() -> CudaStream:

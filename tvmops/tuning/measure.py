@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tvmops.errors import SetupError
 from tvmops.evaluation.replay import Launched, Replay
-from tvmops.runtime import buckets, host, kernels, places
+from tvmops.runtime import buckets, cuda, host, kernels, places
 from tvmops.runtime.places import Stream
 from tvmops.runtime.records import Identity
 from tvmops.runtime.spec import Form, Kernel
@@ -110,6 +110,8 @@ def _fault(request: Request, stored: bytes) -> str:
 
 
 def _sample(kernel: Kernel, slots: tuple[Any, ...], repeats: int) -> float:
+    if isinstance(slots[0], cuda.TimedStream):
+        return slots[0].seconds(lambda: kernel(*slots), repeats)
     finish = slots[0].finish if isinstance(slots[0], Stream) else lambda: None
     finish()
     start = time.perf_counter()
@@ -126,6 +128,8 @@ def _times(request: Request, contenders: Sequence[bytes]) -> list[list[float]]:
 
     def race(form: Form, device: kernels.Device, slots: tuple[Any, ...]) -> int:
         field = [_kernel(form, device, stored) for stored in distinct]
+        if isinstance(slots[0], cuda.CudaStream):
+            slots = cuda.TimedStream(slots[0]), *slots[1:]
         # The first launch may still compile or page in.
         for kernel in field:
             _sample(kernel, slots, 1)
