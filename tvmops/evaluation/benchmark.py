@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tvmops import ops
 from tvmops.errors import Error
-from tvmops.evaluation import rigs, suite
+from tvmops.evaluation import data, drop_ins, limits, rigs, steal, suite
 from tvmops.evaluation.contenders import OURS, Contender, Problem, as_numpy
-from tvmops.evaluation.suite import Benchmark, each, listed, stored
+from tvmops.evaluation.suite import Benchmark, each, listed
 
 #: Set for the measuring process before it starts. They give the peers their best; None unsets a variable.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
@@ -20,6 +20,8 @@ ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_CORETYPE": None, "OPENBLAS
 _QUICK_ELEMENTS = 2_000_000
 #: As mixed-precision training does, which keeps the float16 gradient of a mean from underflowing.
 _LOSS_SCALE = 65536
+#: OpenBLAS pays for no autograd, so beside PyTorch it is a peer only where its step takes more seconds than this.
+_SHORTEST_BLAS_STEP = 1e-3
 
 
 class Timing(NamedTuple):
@@ -38,10 +40,15 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     timings: dict[str, Timing]
-    #: Seconds that a step would take at the machine's speed of copying, or of multiplying.
+    #: The least seconds of a step on this machine, and what sets them: "memory", "arithmetic" or "autograd".
     limit: float | None
-    #: The speed-up that is required and the one that is aimed at, where this run can be held to them.
+    limited_by: str | None
+    #: The floor and the goal of the speed-up, where this run can be held to them.
     aims: tuple[float, float] | None
+    #: The same for the limit over our time. A floor of 0 is none.
+    limit_aims: tuple[float, float] | None
+    #: The share of the CPUs' time that was stolen during the turns.
+    steal: float | None
 
     def peer(self, measure: str = "step") -> str:
         """The fastest peer."""
@@ -52,27 +59,58 @@ class Result(NamedTuple):
         return float(getattr(self.timings[self.peer(measure)], measure) / getattr(self.timings[OURS], measure))
 
 
-def problem_of(operator: str, workload: Benchmark, quick: bool, rows: float = 1, target: str = "llvm") -> Problem:
+def workloads(operator: str) -> tuple[Benchmark, ...]:
+    """The benchmarks of an operator, and then those of its drop-ins."""
+    return *suite.load(operator).benchmarks, *drop_ins.BENCHMARKS.get(operator, ())
+
+
+def applies(workload: Benchmark, target: str, with_torch: bool) -> bool:
+    """Whether a workload is one for this target, this CPU and these peers."""
+    lacks_flag = target == "llvm" and workload.cpu_flag and not limits.has_cpu_flag(workload.cpu_flag)
+    return target in workload.targets and not lacks_flag and (with_torch or not workload.drop_in)
+
+
+def problem_of(
+    operator: str,
+    workload: Benchmark,
+    quick: bool,
+    rows: float = 1,
+    target: str = "llvm",
+    source: data.OnHost | None = None,
+) -> Problem:
     """A workload's arguments, with `rows` times its rows."""
-    random, shape = np.random.default_rng(0), (round(rows * workload.shape[0]), *workload.shape[1:])
+    source, shape = source or data.OnHost(), (round(rows * workload.shape[0]), *workload.shape[1:])
     if quick:
         shape = (max(min(shape[0], workload.quick_rows or _QUICK_ELEMENTS // math.prod(shape[1:])), 1), *shape[1:])
-    made = workload.make(random, shape)
-    arguments = tuple(each(lambda v: stored(v, workload.dtype) if v.dtype == np.float32 else v, one) for one in made)
-    described = ops.catalogue()[operator]
-    result = described.functions[0](*arguments, **workload.options, target=target)
+
+    def typed(values: Any) -> Any:
+        return source.stored(values, workload.dtype) if data.type_of(values) == "float32" else values
+
+    arguments = tuple(each(typed, one) for one in workload.make(source.random, shape))
+    described, result_shape, result_type = ops.catalogue()[operator], (), workload.dtype
+    if not workload.drop_in:
+        result = described.functions[0](*arguments, **workload.options, target=target)
+        result_shape, result_type = result.shape, data.type_of(result)
     scale = _LOSS_SCALE if workload.dtype == "float16" and workload.options.get("reduction") == "mean" else 1
-    upstream = stored(random.uniform(0.5, 1.5, result.shape) * scale, result.dtype.name)
-    return Problem(described, suite.load(operator), arguments, workload.options, upstream)
+    upstream = source.stored(source.random.uniform(0.5, 1.5, result_shape) * scale, result_type)
+    return Problem(described, suite.load(operator), workload, arguments, upstream)
+
+
+def _gap(mine: Any, theirs: Any) -> float:
+    """The relative distance of two results. Tensors are compared where they are."""
+    if hasattr(mine, "detach") and hasattr(theirs, "detach"):
+        mine, theirs = mine.detach().float(), theirs.detach().float()
+        return float((mine - theirs).abs_().sum() / mine.abs().sum())
+    mine, theirs = as_numpy(mine), as_numpy(theirs)
+    return float(np.abs(mine - theirs).sum(dtype=np.float64) / np.abs(mine).sum(dtype=np.float64))
 
 
 def _check_agreement(workload: Benchmark, field: dict[str, Contender]) -> None:
     """This guards against timing different work. The peers' own rounding sets the threshold; see `verify` for ours."""
-    ours = [as_numpy(value) for value in field[OURS].step()]
+    ours = field[OURS].step()
     for name in [name for name in field if name != OURS]:
-        for mine, theirs in zip(ours, map(as_numpy, field[name].step()), strict=True):
-            gap = np.abs(mine - theirs).sum(dtype=np.float64) / np.abs(mine).sum(dtype=np.float64)
-            if not gap < (5e-3 if workload.dtype == "float32" else 2e-2):
+        for mine, theirs in zip(ours, field[name].step(), strict=True):
+            if not (gap := _gap(mine, theirs)) < (5e-3 if workload.dtype == "float32" else 2e-2):
                 raise Error(f"{workload.name}: tvmops and {name} differ by {gap:.1e}, so they were not timed")
 
 
@@ -85,35 +123,41 @@ def settle() -> None:
             return
 
 
-def _limit(problem: Problem, rig: rigs.Rig) -> float | None:
-    arguments, tests = problem.arguments, problem.suite
+def _limit(problem: Problem, rig: rigs.Rig) -> tuple[float, str] | None:
+    """The longest of the times that a step cannot do without, and its name."""
+    arguments, tests, times = problem.arguments, problem.suite, {}
     if tests.flops:
-        rate = rig.flops_per_second()
-        return rate and tests.flops(*arguments) * (1 + tests.differentiable) / rate
+        if not (rate := rig.flops_per_second()):
+            return None
+        times["arithmetic"] = tests.flops(*arguments) * (1 + tests.differentiable) / rate
     passes = 3 if tests.reference_updates else 2 if tests.differentiable and tests.gradient_reads_inputs else 1
     inputs = sum(values.nbytes for values in listed(arguments)) * passes
     gradients = sum(values.nbytes for values in arguments[: tests.differentiable])
-    return (inputs + gradients + 2 * problem.upstream.nbytes) / rig.bytes_per_second()
+    times["memory"] = (inputs + gradients + 2 * problem.upstream.nbytes) / rig.bytes_per_second()
+    times["autograd"] = rig.autograd_seconds(tests.differentiable)
+    return max((seconds, name) for name, seconds in times.items())
 
 
 @np.errstate(over="ignore")  # NumPy's usual sigmoid overflows at saturated logits, on its way to the right value.
 def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
     """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
-    workload, rig = suite.load(operator).benchmarks[number], rigs.rig(target, with_torch)
-    problem = problem_of(operator, workload, quick, rig.rows, target)
+    workload, rig = workloads(operator)[number], rigs.rig(target, with_torch)
+    problem = problem_of(operator, workload, quick, rig.rows, target, rig.source())
     field = rig.contenders(problem)
     _check_agreement(workload, field)
 
     turns: dict[str, list[list[float]]] = {name: [] for name in field}
+    start = steal.ticks()
     for _ in range(3 if quick else 7):
         for name, contender in field.items():
             settle()
-            turns[name].append([rig.burst(call, 0.02 if quick else 0.1) for call in contender])
-    timings = {}
+            turns[name].append([rig.burst(call, 0.02 if quick else rig.burst_seconds) for call in contender])
+    stolen, timings = steal.share_since(start), {}
     for name, contender in field.items():
         forward, step = np.median(turns[name], axis=0).tolist()
-        timings[name] = Timing(forward, step, rig.memory(contender.step))
-    aims = None if quick else rig.aims(workload, problem.suite.flops is not None)
-    first, limit = problem.arguments[0], _limit(problem, rig)
-    shape = (sum(values.size for values in first),) if isinstance(first, list) else first.shape
-    return Result(operator, workload.name, shape, workload.dtype, timings, limit, aims)
+        if not (name == "numpy" and rig.with_torch and step <= _SHORTEST_BLAS_STEP):
+            timings[name] = Timing(forward, step, rig.memory(contender.step))
+    aims, limit_aims = (None, None) if quick else (rig.aims(problem), rig.limit_aims(problem))
+    first, (limit, limited_by) = problem.arguments[0], _limit(problem, rig) or (None, None)
+    shape = (sum(math.prod(values.shape) for values in first),) if isinstance(first, list) else tuple(first.shape)
+    return Result(operator, workload.name, shape, workload.dtype, timings, limit, limited_by, aims, limit_aims, stolen)

@@ -1,4 +1,4 @@
-"""What the machine can do at best: its speed of copying, and of multiplying."""
+"""What the machine can do at best: its speed of copying, of multiplying, and of autograd."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,12 @@ typedef float Vector __attribute__((vector_size({lanes} * 4)));
   for (int lane = 0; lane < {lanes}; lane++) *seed += sum[lane];
 }}
 """
+
+
+def has_cpu_flag(flag: str) -> bool:
+    """Whether Linux lists this feature of the CPU."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and flag in info.read_text().split()
 
 
 def _best_time(task: Callable[[int], object], threads: int) -> float:
@@ -66,3 +74,22 @@ def flops_per_second(threads: int) -> float:
     )
     seconds = _best_time(lambda _: library.multiply(ctypes.byref(ctypes.c_float(0.5))), threads)
     return 2 * lanes * _CHAINS * _ROUNDS * threads / seconds
+
+
+def empty_step(count: int) -> Callable[[], Any]:
+    """Forward and backward through an ``autograd.Function`` of `count` tensors that does nothing."""
+    import torch
+
+    leaves = [torch.zeros((), requires_grad=True) for _ in range(count)]
+    result, upstream, gradients = torch.zeros(()), torch.ones(()), tuple(torch.zeros(()) for _ in leaves)
+
+    class Nothing(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, *tensors: Any) -> Any:
+            return result.detach()
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> Any:
+            return gradients
+
+    return lambda: torch.autograd.grad(Nothing.apply(*leaves), leaves, upstream)

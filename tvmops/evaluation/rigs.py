@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -12,10 +13,13 @@ import threadpoolctl
 
 from tvmops import dtypes
 from tvmops.errors import SetupError
-from tvmops.evaluation import contenders, limits, memory
-from tvmops.evaluation.contenders import Contender, Problem
-from tvmops.evaluation.suite import CUDA_ROWS, Benchmark, Values
-from tvmops.runtime import host, places
+from tvmops.evaluation import contenders, data, limits, memory
+from tvmops.evaluation.contenders import OURS, Contender, Problem
+from tvmops.evaluation.suite import CUDA_ROWS, Values, stored
+from tvmops.runtime import cuda, host, places
+
+#: From this many float32 elements on, a streaming operator's goal on a CPU is 1.3 times its limit.
+_LARGE, _LARGE_GOAL = 4_000_000, 1 / 1.3
 
 
 class Rig:
@@ -23,6 +27,8 @@ class Rig:
 
     #: The factor on a workload's rows.
     rows = 1
+    #: The length of a contender's turn, in a run that is not quick.
+    burst_seconds = 0.1
 
     def __init__(self, with_torch: bool) -> None:
         self.with_torch, self.threads = with_torch, host.requested_threads() or host.usable_cpus()
@@ -32,8 +38,17 @@ class Rig:
             torch.set_num_threads(self.threads)
         threadpoolctl.threadpool_limits(self.threads)
 
+    def source(self) -> data.OnHost:
+        """What makes the arrays of one workload."""
+        return data.OnHost()
+
     def contenders(self, problem: Problem) -> dict[str, Contender]:
-        return contenders.on_torch(problem) if self.with_torch else contenders.on_arrays(problem)
+        field = contenders.on_torch if self.with_torch else contenders.on_arrays
+        if not problem.workload.against_float32:
+            return field(problem)
+        upstream, *arguments = (stored(values, "float32") for values in (problem.upstream, *problem.arguments))
+        wide = problem._replace(arguments=tuple(arguments), upstream=upstream)
+        return {OURS: field(problem)[OURS], "float32": field(wide)[OURS]}
 
     def finish(self) -> None:
         """Wait for the work that a call has queued."""
@@ -58,9 +73,20 @@ class Rig:
     def flops_per_second(self) -> float | None:
         return limits.flops_per_second(self.threads)
 
-    def aims(self, workload: Benchmark, is_product: bool) -> tuple[float, float] | None:
-        """The speed-up that is required and the one that is aimed at, where the peers are those that they refer to."""
-        return (workload.first, workload.goal) if self.with_torch else None
+    def autograd_seconds(self, count: int) -> float:
+        """The time of a step that does nothing, with `count` gradients."""
+        return min(self.burst(limits.empty_step(count), 0.01) for _ in range(3)) if self.with_torch and count else 0
+
+    def aims(self, problem: Problem) -> tuple[float, float] | None:
+        """The floor and the goal of the speed-up, where the peers are those that they refer to."""
+        return (problem.workload.floor, problem.workload.goal) if self.with_torch else None
+
+    def limit_aims(self, problem: Problem) -> tuple[float, float] | None:
+        """The floor and the goal of the limit over our time, where there are any."""
+        workload, tests = problem.workload, problem.suite
+        streams = not (tests.flops or tests.reference_updates)
+        is_large = workload.dtype == "float32" and math.prod(workload.shape) >= _LARGE
+        return (0, _LARGE_GOAL) if self.with_torch and streams and is_large else None
 
 
 class _DeviceRig(Rig):
@@ -75,49 +101,52 @@ class _DeviceRig(Rig):
     def flops_per_second(self) -> None:
         return None
 
+    def autograd_seconds(self, count: int) -> float:
+        return 0
 
-class _CudaRig(_DeviceRig):
-    """Tensors on the GPU, timed by CUDA events."""
 
-    rows, device = CUDA_ROWS, "cuda"
+class CudaRig(_DeviceRig):
+    """Tensors that are made and compared on the GPU, and timed by CUDA events."""
+
+    rows, burst_seconds, device = CUDA_ROWS, 0.02, "cuda"
 
     def __init__(self, with_torch: bool) -> None:
         super().__init__(with_torch)
         if with_torch:
             import torch
-        if not with_torch or not torch.cuda.is_available():
+        if not with_torch or not torch.get_device_module(self.device).is_available():
             raise SetupError("the peers on cuda are PyTorch's: install a build of PyTorch that can use this GPU")
         torch.set_float32_matmul_precision("highest")  # no TF32
-        self._torch = torch
+        # PyTorch works on the default stream too.
+        self._torch, self._stream = torch, cuda.TimedStream(cuda.default_stream())
+
+    def source(self) -> data.OnHost:
+        return data.OnDevice(self.device)
 
     def contenders(self, problem: Problem) -> dict[str, Contender]:
         return contenders.on_torch(problem, self.device)
 
-    def _timed(self, call: Callable[[], Any], count: int) -> float:
-        start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(count):
-            call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / count
-
     def burst(self, call: Callable[[], Any], seconds: float) -> float:
-        return self._timed(call, max(int(seconds / self._timed(call, 2)), 1))
+        return self._stream.seconds(call, max(int(seconds / self._stream.seconds(call, 1)), 1))
 
     def memory(self, call: Callable[[], Any]) -> int:
-        cuda = self._torch.cuda
-        cuda.reset_peak_memory_stats()
-        before = cuda.memory_allocated()
+        allocator = self._torch.cuda
+        allocator.reset_peak_memory_stats()
+        before = allocator.memory_allocated()
         call()
-        return int(cuda.max_memory_allocated() - before)
+        return int(allocator.max_memory_allocated() - before)
 
     def _copy(self) -> tuple[Callable[[], Any], int]:
         source, copy = (self._torch.ones(limits.COPIED_BYTES // 2, device=self.device) for _ in range(2))
         return lambda: copy.copy_(source), source.nbytes
 
-    def aims(self, workload: Benchmark, is_product: bool) -> tuple[float, float]:
-        return (1, 1.4) if not is_product else (0.35, 0.9) if workload.dtype in dtypes.HALVES else (0.6, 1)
+    def aims(self, problem: Problem) -> tuple[float, float]:
+        if problem.operator.name == "mul":
+            return (0.55, 0.9) if problem.workload.dtype in dtypes.HALVES else (0.7, 1)
+        return (0.6, 1) if problem.suite.flops else (1, 1.4)
+
+    def limit_aims(self, problem: Problem) -> tuple[float, float] | None:
+        return None if problem.suite.flops else (0.75, 0.92)
 
 
 class _OpenClRig(_DeviceRig):
@@ -154,4 +183,4 @@ class _OpenClRig(_DeviceRig):
 def rig(target: str, with_torch: bool) -> Rig:
     """The rig of a target that this machine can use."""
     places.for_host_arrays(target)
-    return {"llvm": Rig, "cuda": _CudaRig, "opencl": _OpenClRig}[target](with_torch)
+    return {"llvm": Rig, "cuda": CudaRig, "opencl": _OpenClRig}[target](with_torch)

@@ -119,4 +119,4 @@ def sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | 
 
 def masks(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
     """The logits and the hard labels of a mask head."""
-    return 3 * random.standard_normal(shape, np.float32), (random.random(shape) < 0.3).astype(np.float32)
+    return 3 * random.standard_normal(shape, np.float32), (random.random(shape) < 0.3) * np.float32(1)

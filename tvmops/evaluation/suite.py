@@ -72,6 +72,18 @@ class Case(NamedTuple):
     options: Mapping[str, Any]
 
 
+class DropIn(NamedTuple):
+    """A function of ``tvmops.torch.functional`` that gives one number, and what a user of PyTorch would call."""
+
+    name: str
+    #: From the ``torch`` module to a function with the drop-in's parameters.
+    peer: Callable[[Any], Callable[..., Any]]
+    #: From the ``torch`` module and contiguous tensors to the arguments.
+    arrange: Callable[..., Sequence[Any]] = lambda _, *tensors: tensors
+    #: Whether the peer is also timed under ``torch.compile``.
+    is_compiled: bool = True
+
+
 @dataclass(frozen=True)
 class Benchmark:
     """A benchmark case."""
@@ -79,16 +91,23 @@ class Benchmark:
     name: str
     #: The first argument's shape. A quick run shortens its first axis.
     shape: tuple[int, ...]
-    #: Makes the array arguments, in float32 where they take the workload's type, for a shape.
+    #: Makes the array arguments, in float32 where they take the workload's type, for a shape. For cuda it must also
+    #: work on the tensors that `data.OnDevice` draws.
     make: Callable[[Random, tuple[int, ...]], tuple[Any, ...]]
-    #: On a CPU: the speed-up over the fastest peer that is required, and the one that is aimed at.
-    first: float
+    #: On a CPU: the floor and the goal of the speed-up over the fastest peer.
+    floor: float
     goal: float
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     targets: tuple[str, ...] = TARGETS
     #: The rows of a quick run, where the first argument's size is no measure of the work.
     quick_rows: int | None = None
+    #: A CPU without this flag leaves the case out.
+    cpu_flag: str = ""
+    #: Whether the only peer is the operator itself in float32.
+    against_float32: bool = False
+    #: What is called in the operator's place. `options` are then its own.
+    drop_in: DropIn | None = None
 
 
 def typical(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:

@@ -36,7 +36,9 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
 
 
 def _one_hot(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
-    return ((random.integers(0, shape[1], (shape[0], 1)) == np.arange(shape[1])).astype(np.float32),)
+    hot = 0 * random.random(shape, np.float32)
+    hot[range(shape[0]), random.integers(0, shape[1], shape[0])] = 1
+    return (hot,)
 
 
 def _numpy_formula(x: Values) -> tuple[Values, Callable[[Values], tuple[Values, ...]]]:

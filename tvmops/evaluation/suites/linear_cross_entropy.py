@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -98,35 +100,44 @@ def _sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values |
     return np.asarray(random.standard_normal(shape, np.float32) * np.float32(max(shape[1], 1) ** -0.5))
 
 
-def _head(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
-    w = random.standard_normal((50_257, shape[1]), np.float32) * np.float32(0.05)
-    return random.standard_normal(shape, np.float32), w, random.integers(0, len(w), shape[0])
+def head(random: Random, shape: tuple[int, ...], classes: int) -> tuple[Values, ...]:
+    """The hidden states, the weights and the labels of a language model's last layer."""
+    w = random.standard_normal((classes, shape[1]), np.float32) * np.float32(0.05)
+    return random.standard_normal(shape, np.float32), w, random.integers(0, classes, shape[0])
+
+
+def _torch_formula(torch: Any, x: Any, w: Any, labels: Any, reduction: str) -> Any:
+    return torch.nn.functional.cross_entropy((x @ w.T).float(), labels)
 
 
 def _numpy_formula(
     x: Values, w: Values, labels: Values, reduction: str
 ) -> tuple[Values, Callable[[Values], tuple[Values, ...]]]:
-    logs, hot = softmax_losses.numpy_parts(x @ w.T, labels)
+    is_kept = labels != -100
+    rows, w = x[is_kept].astype(np.float32, copy=False), w.astype(np.float32, copy=False)
+    logs, hot = softmax_losses.numpy_parts(rows @ w.T, labels[is_kept])
 
     def backward(grad: Values) -> tuple[Values, ...]:
-        dz = (np.exp(logs) - hot) * (grad / labels.size)
-        return dz @ w, dz.T @ x
+        dz, dx = (np.exp(logs) - hot) * (grad / len(rows)), np.zeros(x.shape, np.float32)
+        dx[is_kept] = dz @ w
+        return dx, dz.T @ rows
 
-    return -(hot * logs).sum() / labels.size, backward
+    return -(hot * logs).sum() / len(rows), backward
+
+
+def _workload(shape: tuple[int, int], classes: int, floor: float, goal: float, dtype: str) -> Benchmark:
+    name, make = f"linear cross-entropy, {classes} classes", functools.partial(head, classes=classes)
+    return Benchmark(name, shape, make, floor, goal, {"reduction": "mean"}, dtype, quick_rows=16)
 
 
 SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
-    benchmarks=(
-        Benchmark(
-            "linear cross-entropy, 50257 classes", (1024, 768), _head, 1, 1.4, {"reduction": "mean"}, quick_rows=16
-        ),
-    ),
-    torch_formula=lambda torch, x, w, labels, reduction: torch.nn.functional.cross_entropy(x @ w.T, labels),
+    benchmarks=(_workload((1024, 768), 50_257, 1, 1.4, "float32"), _workload((512, 576), 49_152, 1.1, 1.5, "bfloat16")),
+    torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
     differentiable=2,
-    flops=lambda x, w, labels: 2 * x.size * len(w),
+    flops=lambda x, w, labels: 2 * int((labels != -100).sum()) * math.prod(w.shape),
     sample=_sample,
 )

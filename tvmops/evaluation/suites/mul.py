@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -46,7 +45,8 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
     yield Case((values(2, 3, 4, 5), values(5, 4, 3, 2)), {"x_num_col_dims": 2, "y_num_col_dims": 2})
 
 
-def _factors(right: tuple[int, int], random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
+def _factors(split: int, random: Random, shape: tuple[int, ...], columns: int) -> tuple[Values, ...]:
+    right = math.prod(shape[split:]), columns
     return random.standard_normal(shape, np.float32), random.standard_normal(right, np.float32)
 
 
@@ -57,28 +57,40 @@ def _formula(x: Any, y: Any, x_num_col_dims: int = 1) -> Any:
 def _numpy_formula(
     x: Values, y: Values, x_num_col_dims: int = 1
 ) -> tuple[Values, Callable[[Values], tuple[Values, ...]]]:
+    # OpenBLAS has no half types.
+    x, y = x.astype(np.float32, copy=False), y.astype(np.float32, copy=False)
+
     def backward(grad: Values) -> tuple[Values, ...]:
-        grad = _flat(grad, x_num_col_dims)
+        grad = _flat(grad.astype(np.float32, copy=False), x_num_col_dims)
         return (grad @ y.T).reshape(x.shape), _flat(x, x_num_col_dims).T @ grad
 
     return _formula(x, y, x_num_col_dims), backward
 
 
-def _workload(name: str, left: tuple[int, ...], right: tuple[int, int], goal: float, **options: int) -> Benchmark:
-    return Benchmark(f"{name}, by {right[0]}×{right[1]}", left, functools.partial(_factors, right), 0.8, goal, options)
+def _workload(left: tuple[int, ...], columns: int, floor: float, goal: float, split: int = 1, **rest: Any) -> Benchmark:
+    name, make = f"mul, by {math.prod(left[split:])}×{columns}", functools.partial(_factors, split, columns=columns)
+    return Benchmark(name, left, make, floor, goal, {"x_num_col_dims": split} if split > 1 else {}, **rest)
 
 
-_LAYER = _workload("mul", (8, 128, 768), (768, 3072), 1.05, x_num_col_dims=2)
+_layer = functools.partial(_workload, (8, 128, 768), 3072, split=2)
+#: With sixteen times the rows, these would be other cases.
+_CPU = ("llvm",)
 SUITE = Suite(
     cases=_cases,
     reference=_reference,
     reference_gradients=_gradients,
     benchmarks=(
-        _workload("mul", (1024, 1024), (1024, 1024), 1.05),
-        _LAYER,
-        _workload("mul", (1001, 997), (997, 1003), 1.05),
-        _workload("mul", (64, 256, 6, 6), (9216, 4096), 1.3),
-        *(dataclasses.replace(_LAYER, dtype=half, targets=("cuda",)) for half in dtypes.HALVES),
+        _workload((1024, 1024), 1024, 0.95, 1.1),
+        _layer(0.95, 1.2, dtype="bfloat16", targets=("llvm", "cuda"), cpu_flag="avx512_bf16"),
+        _layer(0.95, 1.2, dtype="float16", targets=("cuda",)),
+        _layer(0.8, 1.05),
+        _workload((1001, 997), 1003, 0.95, 1.1),
+        _workload((64, 256, 6, 6), 4096, 0.8, 1.3),
+        _workload((1, 4096), 4096, 0.95, 1.2, targets=_CPU),
+        _workload((64, 100_000), 64, 1, 1.3),
+        _workload((64, 64), 64, 0.8, 1, targets=_CPU),
+        _workload((128, 256), 256, 1, 1.2, targets=_CPU),
+        *(_layer(0.9, 1.1, dtype=half, targets=_CPU, against_float32=True) for half in dtypes.HALVES),
     ),
     torch_formula=lambda torch, *arguments, **options: _formula(*arguments, **options),
     numpy_formula=_numpy_formula,

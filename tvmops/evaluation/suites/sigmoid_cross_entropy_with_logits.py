@@ -46,7 +46,7 @@ SUITE = Suite(
     reference_gradients=_REFERENCE.gradients,
     benchmarks=(
         Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 3, _MEAN),
-        Benchmark("cross-entropy, small", (56, 80), masks, 0.7, 1.2, _MEAN),
+        Benchmark("cross-entropy, small", (56, 80), masks, 1, 1.3, _MEAN),
         Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "bfloat16"),
         Benchmark("cross-entropy", (400, 12_544), masks, 1.5, 4, _MEAN, "float16"),
     ),

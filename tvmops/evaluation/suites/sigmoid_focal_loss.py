@@ -37,7 +37,7 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
 def _anchors(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
     """A detector early in training: logits near its prior, and 1% foreground."""
     rows, classes = shape
-    labels = np.where(random.random(rows) < 0.01, random.integers(0, classes, rows), classes)
+    labels = classes - (random.random(rows) < 0.01) * random.integers(1, classes + 1, rows)
     return random.standard_normal(shape, np.float32) - np.float32(4.6), labels
 
 

@@ -31,15 +31,18 @@ def _numpy_formula(
     return -(target * logs).sum() / labels.size, lambda grad: ((np.exp(logs) - target) * (grad / labels.size),)
 
 
-_OPTIONS = {"axis": 1, "label_smoothing": 0.1, "reduction": "mean"}
+_NAME, _OPTIONS = "softmax cross-entropy", {"axis": 1, "label_smoothing": 0.1, "reduction": "mean"}
 _REFERENCE = Reference(softmax_losses.cross_entropy, counts_weights=True)
 SUITE = Suite(
     cases=_cases,
     reference=_REFERENCE.value,
     reference_gradients=_REFERENCE.gradients,
-    benchmarks=tuple(
-        Benchmark("softmax cross-entropy", shape, scores, 2, 4, _OPTIONS)
-        for shape in ((2048, 32_000), (256, 1000), (4, 19, 256, 256))
+    benchmarks=(
+        Benchmark(_NAME, (2048, 32_000), scores, 2, 4, _OPTIONS),
+        Benchmark(_NAME, (512, 50_257), scores, 2, 4, _OPTIONS, "bfloat16", ("cuda",)),
+        Benchmark(_NAME, (2048, 32_000), scores, 2, 4, _OPTIONS, "bfloat16", ("cuda",)),
+        Benchmark(_NAME, (256, 1000), scores, 2, 4, _OPTIONS),
+        Benchmark(_NAME, (4, 19, 256, 256), scores, 2, 4, _OPTIONS),
     ),
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
