@@ -354,3 +354,22 @@ def test_other_tvm_code_does_not_see_the_compiler(folder):
     with tvm.transform.PassContext(instruments=[Watch()]), loading(lambda _: {}):
         assert np.array_equal(tvmops.label_smooth_grad([2.0], epsilon=0.5), [1])
     assert not passes
+
+
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "lambda *_: sys.exit(3)"])
+def test_a_signal_during_the_import_of_tvm_is_raised_and_breaks_nothing(folder, handler):
+    source = f"""
+    {WITHOUT_TORCH}
+    import itertools, os, signal, tvmops
+    signal.signal(signal.SIGTERM, {handler})
+    count = itertools.count()
+    def interrupt(event, arguments):
+        if event == "import" and arguments[0].startswith("tvm.") and next(count) == 30:
+            os.kill(os.getpid(), signal.SIGTERM)
+    sys.addaudithook(interrupt)
+    try:
+        tvmops.label_smooth_grad([2.0])
+    except (KeyboardInterrupt, SystemExit):
+        print(tvmops.label_smooth_grad([2.0], epsilon=0.5))
+    """
+    assert python(source).stdout == "[1.]\n"

@@ -79,6 +79,63 @@ def test_a_zero_coefficient_wins_over_an_infinite_upstream_gradient_or_weight():
     assert_close(entropy(zeros, np.float32([0, 1, 0]), pos_weight=INF), [LN2, INF, LN2])
 
 
+@pytest.mark.parametrize("absent", [INF, -INF, NAN])
+def test_the_weight_of_an_absent_class_has_no_effect(absent):
+    x, options = np.zeros((1, 2), np.float32), {"weight": np.float32([2, absent]), "reduction": "sum"}
+    for labels in ([0], np.float32([[1, 0]])):
+        loss, dlogits = tvmops.softmax_cross_entropy_and_grad(x, labels, **options)
+        assert_close([loss, *dlogits[0]], [2 * LN2, -1, 1])
+    loss, (dx, *_) = tvmops.linear_cross_entropy_and_grad(x, np.eye(2, dtype=np.float32), [0], **options)
+    assert_close([loss, *dx[0]], [2 * LN2, -1, 1])
+    assert_close(tvmops.softmax_focal_loss(x, [0], gamma=0, alpha=None, **options), 2 * LN2)
+
+
+@pytest.mark.parametrize(
+    ("both", "options"),
+    [
+        (tvmops.softmax_cross_entropy_and_grad, {"weight": [INF, 1], "sample_weight": 0}),
+        (tvmops.softmax_focal_loss_and_grad, {"weight": [INF, 1], "sample_weight": 0}),
+        (tvmops.softmax_focal_loss_and_grad, {"weight": [INF, 1], "alpha": 0}),
+        (tvmops.softmax_focal_loss_and_grad, {"weight": [0, 1], "sample_weight": INF}),
+        (tvmops.softmax_cross_entropy_and_grad, {"weight": [0, 1], "sample_weight": INF}),
+        (tvmops.sigmoid_focal_loss_and_grad, {"weight": [INF, 1], "sample_weight": [0]}),
+        (tvmops.sigmoid_focal_loss_and_grad, {"weight": [INF, 1], "sample_weight": [[0, 0]]}),
+        (tvmops.sigmoid_focal_loss_and_grad, {"weight": [0, 1], "sample_weight": [[INF, INF]]}),
+        (tvmops.sigmoid_focal_loss_and_grad, {"alpha": 0, "sample_weight": [[INF, 0]]}),
+        (tvmops.sigmoid_cross_entropy_with_logits_and_grad, {"pos_weight": INF, "sample_weight": 0}),
+        (tvmops.sigmoid_cross_entropy_with_logits_and_grad, {"pos_weight": [0, 1], "sample_weight": [[INF, 0]]}),
+    ],
+)
+def test_a_term_that_is_switched_off_is_zero_beside_an_infinite_weight(both, options):
+    for result in both(np.float32([[0.5, -1]]), [0], **options):
+        assert_close(result, np.zeros(result.shape))
+
+
+@pytest.mark.parametrize("label", [2**64 - 100, 2**64 - 1, 2**63])
+@pytest.mark.parametrize("options", [{}, {"negative_labels": "ignore"}, {"ignore_index": 2**63 - 1}])
+@pytest.mark.parametrize("loss", [focal, tvmops.softmax_cross_entropy])
+def test_a_huge_unsigned_label_is_out_of_range(loss, options, label):
+    with pytest.raises(IndexError, match=f"labels.1. is {label}"):
+        loss(np.zeros((2, 3), np.float32), np.array([0, label], np.uint64), **options)
+
+
+def test_an_empty_array_takes_no_time_however_long_its_other_axes():
+    for shape in ((2**44, 0), (0, 2**44), (2**22, 0, 2**22)):
+        x = np.empty(shape, np.float32)
+        for axis in range(len(shape)):
+            assert tvmops.normalize(x, axis=axis).shape == tvmops.normalize_grad(x, x, 3, axis=axis).shape == shape
+        assert tvmops.label_smooth(x).shape == entropy(x, x).shape == tvmops.p_norm_grad(1.0, x).shape == shape
+        assert tvmops.p_norm(x) == tvmops.clip_by_global_norm_([x], 1) == 0
+    tall = np.empty((2**44, 0), np.float32)
+    assert tvmops.mul(tall, tall[:0]).shape == tall.shape
+    assert [one.shape for one in tvmops.mul_grad(1.0, tall.T, tall)] == [tall.T.shape, tall.shape]
+    assert tvmops.p_norm_grad(1.0, tall, axis=1).shape == tall.shape
+    assert tvmops.p_norm(np.empty((2**22, 2, 2**22, 0), np.float32), axis=(1, 3, 0, 2)) == 0
+    assert tvmops.p_norm(np.empty((2**22, 0, 2, 2**22), np.float32), axis=(0, 1, 3)).tolist() == [0, 0]
+    assert tvmops.softmax_cross_entropy(tall, tall, axis=0, reduction="sum") == 0
+    assert tvmops.linear_cross_entropy_and_grad(tall.T, tall.T, np.empty(0, int), reduction="sum")[0] == 0
+
+
 @pytest.mark.parametrize("kind", [float, np.float32, np.array])
 def test_a_number_upstream_of_a_product_is_not_rounded_to_a_half_type(kind):
     x = np.float16([[2**-10, 0]])

@@ -3,13 +3,19 @@
 A transposed array may be summed in the order of its memory instead, which test_axis_orders.py covers.
 """
 
+import itertools
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tvmops
 from helpers import assert_same, call_with, entropy, every_function, focal, normal
+from tvmops.frameworks import ndarray
+from tvmops.ops import overlap
 
 
 def read_only(values):
@@ -115,8 +121,8 @@ def test_out_may_overlap_any_input(random, default_target):
                 continue
             for shift in (0, 3):
                 memory = np.concatenate([values.ravel(), np.zeros(shift, values.dtype)])
-                given, out = (memory[start:][: values.size].reshape(values.shape) for start in (0, shift))
-                changed = (*arguments[:number], given, *arguments[number + 1 :])
+                first, out = (memory[start:][: values.size].reshape(values.shape) for start in (0, shift))
+                changed = (*arguments[:number], first, *arguments[number + 1 :])
                 function(*changed, **options, out=(None, out) if function is tvmops.mul_grad else out)
                 assert_same(out, expected)
 
@@ -140,3 +146,44 @@ def test_the_two_gradients_of_mul_cannot_share_memory():
     x = np.ones((2, 2), np.float32)
     with pytest.raises(ValueError, match="two arrays that overlap"):
         tvmops.mul_grad(x, x, x, out=(x.copy(),) * 2)
+
+
+class Copying(Foreign):
+    """Its library hands out only copies, and DLPack's flag says so."""
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options | {"copy": True})
+
+
+def test_a_dlpack_copy_is_read_but_not_written(default_target):
+    x = np.float32([3, 4])
+    assert tvmops.p_norm(Copying(x)).values == 5
+    with pytest.raises(ValueError, match=r"arrays.0. is read-only, or its library hands out only copies"):
+        tvmops.clip_by_global_norm_([Copying(x)], 1)
+    with pytest.raises(ValueError, match="out is read-only"):
+        tvmops.normalize(x, out=Copying(x))
+
+
+@given(st.data())
+def test_arrays_that_share_an_element_are_found(data):
+    memory = np.zeros(96, np.float32)
+
+    def view():
+        base = memory.view(data.draw(st.sampled_from([np.float16, np.float32]))).reshape(4, -1)
+        return base[data.draw(st.slices(4)), data.draw(st.integers(0, 11)) :: data.draw(st.sampled_from([12, -12, 5]))]
+
+    views = [view() for _ in range(data.draw(st.integers(2, 6)))]
+    shared = {(a, b) for a, b in itertools.combinations(range(len(views)), 2) if np.shares_memory(views[a], views[b])}
+    for cost in (0, 10**6):
+        with mock.patch.object(overlap, "_PAIR_COST", cost):
+            assert overlap.sharing([*map(ndarray.wrap, views)]) in (shared or {None})
+
+
+def test_interleaved_views_are_not_compared_in_pairs():
+    memory = np.ones((4, 400), np.float32)
+    with mock.patch("numpy.shares_memory", wraps=np.shares_memory) as compare:
+        assert tvmops.clip_by_global_norm_(list(memory.T), 20) == 40
+        with pytest.raises(ValueError, match=r"arrays.400. shares memory with arrays.7."):
+            tvmops.clip_by_global_norm_([*memory.T, memory[2:, 7]], 1)
+    assert compare.call_count <= 400
+    assert (memory == 0.5).all()

@@ -1,6 +1,10 @@
 """Large results are recycled safely, contiguous input is never copied, and calls leak nothing."""
 
+import _thread
+import collections
 import json
+import operator
+import pickle
 import sys
 import tracemalloc
 
@@ -48,6 +52,53 @@ def test_by_default_the_pool_has_room_for_two_of_the_largest_results():
     del blocks
     assert pool.kept() == 2 * 2**30
     pool.clear()
+
+
+def test_sizes_that_never_come_again_do_not_pile_up():
+    pool.clear()
+    for megabytes in (40, 55, 70, 90, 115, 145):
+        pool.empty(megabytes << 20)
+    assert pool.kept() <= (145 + 64) << 20
+    pool.clear()
+
+
+@pytest.mark.parametrize("setting", ["", "1000"])
+def test_idle_blocks_make_way_under_a_limit_on_memory(setting):
+    source = """
+    import os, resource, numpy as np, tvmops
+    x = np.zeros(60 << 18, np.float32)
+    tvmops.label_smooth(x[:9])
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (80 << 20),) * 2)
+    for megabytes in (30, 45, 60):
+        assert tvmops.label_smooth(x[: megabytes << 18], 1.0)[-1] == np.float32(0.1)
+    assert os.environ["TVMOPS_POOL_MB"] or np.empty(70 << 20, np.uint8).size
+    """
+    tvmops.label_smooth(LARGE[:9])
+    python(source, TVMOPS_NUM_THREADS=1, TVMOPS_POOL_MB=setting)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_ctrl_c_survives_the_release_of_a_large_result(convert):
+    held = [tvmops.label_smooth(convert(LARGE))]
+    with pytest.raises(KeyboardInterrupt):
+        # No bytecode runs between the signal and the release, as when PyTorch frees a gradient.
+        collections.deque(map(operator.call, [_thread.interrupt_main, held.clear]))
+    assert not held
+    assert pool.kept() >= LARGE.nbytes
+
+
+def test_a_large_tensor_can_be_shared_saved_and_changed_in_place():
+    result = tvmops.label_smooth_grad(torch.from_numpy(LARGE), epsilon=0.5)
+    assert torch.equal(pickle.loads(pickle.dumps(result.mul_(2))), torch.from_numpy(LARGE))
+    assert result.share_memory_().is_shared()
+    assert (result == 1).all()
+
+
+def test_without_the_pool_a_large_tensor_has_pytorch_s_own_storage(monkeypatch):
+    monkeypatch.setattr(pool, "_chosen", lambda: 0)
+    result = tvmops.label_smooth_grad(torch.from_numpy(LARGE), epsilon=0.5)
+    assert (result.resize_(2 * len(LARGE))[: len(LARGE)] == 0.5).all()
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])

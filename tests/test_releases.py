@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import tvmops
-from helpers import ROOT, assert_accurate, command, normal, require_opencl
+from helpers import ROOT, assert_accurate, assert_close, command, normal, require_opencl
 from tuning_helpers import own_logs  # noqa: F401
-from tvmops.evaluation import replay
+from tvmops.evaluation import replay, suite
 from tvmops.evaluation.suite import Case
-from tvmops.runtime import bundles, kernels, manifest, records, tuned, workloads
+from tvmops.runtime import bundles, cache, kernels, manifest, records, tuned, workloads
 from tvmops.runtime.spec import TARGETS
 from tvmops.runtime.workloads import Workload
 
@@ -36,6 +36,7 @@ def without_jit(tmp_path, monkeypatch):
     monkeypatch.setattr(bundles, "_added", [])
     monkeypatch.setenv("TVMOPS_JIT", "0")
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "no cache"))
+    monkeypatch.setattr(kernels, "missing", set())
     with mock.patch.dict(kernels.loaded, clear=True):
         yield
 
@@ -49,9 +50,9 @@ def test_this_version_has_a_folder():
 
 
 def test_a_folder_holds_only_what_is_opened_here(release):
-    names = {"workloads.jsonl", "tuning.jsonl", "bundle", "bundle-opencl", "interface.txt"}
+    names = {"workloads.jsonl", "tuning.jsonl", "bundle", "bundle-opencl", "bundle-training", "interface.txt"}
     assert {path.name for path in release.iterdir()} == names
-    for name in ("bundle", "bundle-opencl"):
+    for name in ("bundle", "bundle-opencl", "bundle-training"):
         held = {str(path.relative_to(release / name)) for path in (release / name).rglob("*") if path.is_file()}
         assert held == {manifest.NAME, *manifest.read(release / name).files}
         assert f"built by tvmops {release.name}." in command("inspect", release / name)
@@ -122,3 +123,23 @@ def test_a_bundle_gives_right_results(release, without_jit, random, name, target
             assert_accurate("label_smooth", Case((x, prior), {"epsilon": 0.25}), target=target)
     if target == "llvm":
         assert_accurate("mul", Case((normal(random, 67, 130), normal(random, 45, 130).T), {}))
+
+
+@on_x86_linux
+@pytest.mark.parametrize("may_compile", ["0", "1"])
+def test_a_bundle_serves_a_training_step_in_any_layout(release, without_jit, random, monkeypatch, may_compile):
+    monkeypatch.setenv("TVMOPS_JIT", may_compile)
+    tvmops.load_bundle(release / "bundle-training")
+    memory = normal(random, 300, 700)
+    for x in (memory.T, memory[:, ::2], memory[::-1]):
+        exact = np.linalg.norm(x.astype(float), axis=1)
+        assert_close(tvmops.p_norm(x, axis=1), exact)
+        assert_close(tvmops.p_norm_grad(1.0, x, axis=1), x / exact[:, None])
+        before = x.copy()
+        assert_close(tvmops.clip_by_global_norm_([x], np.linalg.norm(exact) / 2), np.linalg.norm(exact))
+        assert_close(x, before / 2)
+
+    x, w = suite.stored(memory[:, :256:2], "bfloat16"), suite.stored(normal(random, 128, 70), "bfloat16").T
+    case = Case((np.repeat(x, 2, 1)[:, ::2], w, random.integers(0, 70, 300)), {"reduction": "mean"})
+    assert_accurate("linear_cross_entropy", case, "bfloat16")
+    assert not cache.entries()

@@ -7,13 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from helpers import assert_accurate, knob_choices, loading, normal, spec_of
+from helpers import assert_accurate, knob_choices, loading, normal, run_formula, spec_of
 from tvmops.compiler import llvm
 from tvmops.compiler.tracing import trace
+from tvmops.computes.field import Field, compute, where
+from tvmops.computes.graph import Graph, Map
 from tvmops.evaluation.suite import Case
 from tvmops.runtime import host
 from tvmops.runtime.spec import Knob
-from tvmops.schedules import cpu, knobs
+from tvmops.schedules import axes, cpu, knobs
 from tvmops.schedules.cpu.machine import MACHINES
 
 HOST = host.architectures()[-1]
@@ -112,3 +114,37 @@ def test_levels_follow_the_cpu_s_flags():
     assert host.x86_levels("") == ["x86-64"]
     assert host.x86_levels(f"{v2} avx avx2 avx512f avx512bw avx512cd avx512dq avx512vl")[-1] == "x86-64-v2"
     assert host.x86_levels(f"{v2} avx avx2 bmi1 bmi2 f16c fma abm movbe xsave avx512f")[-1] == "x86-64-v3"
+
+
+def test_fields_compare_by_value(target):
+    x, y = np.float32([1, 2, np.nan, -0.0]), np.float32([1, 3, np.nan, 0])
+    found = run_formula(
+        lambda _, a, b: where(a != b, 2, a * 0 + 1) * where(a == 1, b, 5), "float32", x, y, target=target
+    )
+    assert found.tolist() == [1, 10, 10, 5]
+
+
+@pytest.mark.parametrize(
+    ("element", "text"),
+    [
+        (lambda x, at: x.tensor(at + 1), "reads its axis size at"),
+        (lambda x, at: x.tensor(at) - x.tensor(0), "reads its axis size at"),
+        (lambda x, at: x.tensor(at) + at.astype("float32"), "uses the variable"),
+    ],
+    ids=["shifted", "fixed", "as a value"],
+)
+def test_index_arithmetic_is_refused(element, text, target):
+    def formula(_, x):
+        return Field(compute(x.axes, lambda at: element(x, at[x.axes[0]])), x.axes, (x,))
+
+    with pytest.raises(ValueError, match=text):
+        run_formula(formula, "float32", np.ones(3, np.float32), target=target)
+
+
+@pytest.mark.parametrize("own", [slice(None, None, -1), slice(1, 2)], ids=["transposed", "columns"])
+def test_an_array_over_other_axes_than_its_step_is_refused(own):
+    graph = Graph(spec_of("label_smooth", "forward", "general", "float32", "llvm", HOST))
+    both = graph.axes("rows columns")
+    axes.check(Map(both, {"result": graph.array("x", both) + graph.array("y", both[:1])}))
+    with pytest.raises(ValueError, match=r"reads y over .columns"):
+        axes.check(Map(both, {"result": graph.array("x", both) + graph.array("y", both[own])}))

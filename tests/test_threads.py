@@ -181,6 +181,41 @@ assert tvmops.p_norm(x) == 1024 and threads() == before
     python(PRELUDE + source)
 
 
+def test_pytorch_works_in_a_child_after_calls_have_started_its_team():
+    source = """
+import signal, torch, tvmops
+torch.set_num_threads(3)
+for given in (x, torch.from_numpy(x)):
+    assert tvmops.p_norm(given) == 1024
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(int(torch.from_numpy(x).mul(2).sum() != 2**21 or tvmops.p_norm(given) != 1024))
+    assert os.waitpid(child, 0)[1] == 0
+assert torch.from_numpy(x).sum() == 2**20 and torch.get_num_threads() == 3
+"""
+    python(PRELUDE + source)
+
+
+def test_no_thread_is_started_again_when_the_two_counts_differ():
+    source = """
+import torch, tvmops
+for count in (4, 3, 2):
+    torch.set_num_threads(count)
+    seen = []
+    for _ in range(6):
+        for call in (torch.exp, tvmops.p_norm):
+            call(torch.from_numpy(x))
+            seen.append(set(os.listdir("/proc/self/task")))
+    assert set().union(*seen[2:]) <= seen[0] | seen[1], count
+"""
+    python(PRELUDE + source, TVMOPS_NUM_THREADS=3)
+
+
+def test_the_thread_count_keeps_to_the_container_s_quota(monkeypatch):
+    monkeypatch.setattr("loky.backend.context._cpu_count_cgroup", lambda _: 1)
+    assert host.usable_cpus.__wrapped__() == 1
+
+
 @pytest.mark.parametrize("in_parent", ["import tvmops; tvmops.p_norm(x)", ""], ids=["used before", "imported after"])
 def test_a_forked_data_loader_worker(in_parent):
     source = f"""

@@ -25,6 +25,11 @@ FUNCTIONS = {
     "2.5-norm": lambda x: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
     "max-norm": lambda x: tvmops.p_norm(x, math.inf, axis=1, ties="split"),
     "mul": lambda x: tvmops.mul(x, x.T),
+    "softmax mean": lambda x: tvmops.softmax_cross_entropy(x, torch.arange(5), reduction="mean"),
+    "softmax of probabilities": lambda x: tvmops.softmax_cross_entropy(x, DENSE, reduction="sum"),
+    "softmax focal": lambda x: tvmops.softmax_focal_loss(x, torch.arange(5)),
+    "linear mean": lambda x: tvmops.linear_cross_entropy(x, x.T, torch.arange(5), reduction="mean"),
+    "normalize": tvmops.normalize,
     "global norm": lambda x: tvmops.global_norm([x[1:].T, x[0]], 2.5),
 }
 every = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
@@ -243,6 +248,65 @@ def test_activation_checkpointing(function, use_reentrant):
     x = leaf()
     checkpoint(step, x, use_reentrant=use_reentrant).backward()
     assert torch.equal(x.grad, torch.autograd.grad(step(x), x)[0])
+
+
+@every
+def test_backward_sees_only_what_a_hook_gives_back(function):
+    x = (leaf() * 20).detach().requires_grad_()
+    seen = x.detach().round()
+
+    def pack(saved):
+        is_x = saved.untyped_storage().data_ptr() == x.data_ptr()
+        return seen.as_strided(saved.shape, saved.stride(), saved.storage_offset()) if is_x else saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        result = function(x)
+    upstream = torch.randn_like(result)
+    expected = torch.autograd.grad(function(seen.requires_grad_()), seen, upstream)[0]
+    for _ in range(2):
+        assert_close(torch.autograd.grad(result, x, upstream, retain_graph=True)[0], expected)
+
+
+@every
+def test_a_checkpoint_that_recomputes_other_values(function):
+    x, scales = leaf(), iter([1.0, 30.0])
+    result = checkpoint(lambda x: function(x + x.detach() * next(scales)), x, use_reentrant=False)
+    upstream = torch.randn_like(result)
+    expected = torch.autograd.grad(function(x + x.detach() * 30.0), x, upstream)[0]
+    assert_close(torch.autograd.grad(result, x, upstream)[0], expected)
+
+
+def test_a_mean_divides_by_the_labels_that_a_hook_gives_back():
+    x, ignoring = leaf(), torch.tensor([0, -100, -100, 1, 2])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t if t.is_floating_point() else ignoring, lambda t: t):
+        loss = tvmops.softmax_cross_entropy(x, torch.tensor([0, 1, 1, 1, 2]), reduction="mean")
+    assert_close(*(torch.autograd.grad(one, x)[0] for one in (loss, F.cross_entropy(x.double(), ignoring))))
+
+
+@every
+def test_backward_frees_all_that_the_node_kept(function):
+    result = function(leaf())
+    nodes, calls = [result.grad_fn], []
+    while nodes:
+        node = nodes.pop()
+        calls += [weakref.ref(node.kept[0])] if getattr(node, "kept", None) and node.saved_tensors else []
+        nodes += [parent for parent, _ in node.next_functions if parent]
+    result.backward(torch.ones_like(result), retain_graph=True)
+    assert all(call() for call in calls)
+    result.backward(torch.ones_like(result))
+    assert not any(call() for call in calls)
+    assert calls or function is tvmops.label_smooth
+
+
+def test_backward_frees_a_numpy_argument():
+    labels = np.zeros((5, 5), np.float32)
+    alive, loss = weakref.ref(labels), entropy(leaf(), labels, reduction="sum")
+    del labels
+    assert alive() is not None
+    loss.backward()
+    assert alive() is None
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
 
 
 def test_a_checkpointed_loss_holds_no_gradient():

@@ -51,6 +51,12 @@ BUNDLES = {
     "bundle": "label_smooth mul --arch x86-64",
     "bundle-opencl": "label_smooth --target opencl --arch group256",
 }
+#: The calls of one more bundle: those whose launches a later version is most likely to change.
+TRAINING_CALLS = """\
+{"call": "clip_by_global_norm_", "arrays": ["float32[64, 80]"], "max_norm": 1}
+{"call": "p_norm", "x": "float32[64, 80]", "axis": 1}
+{"call": "linear_cross_entropy", "x": "bfloat16[8,4]", "w": "bfloat16[9,4]", "labels": "int64[8]", "reduction": "mean"}
+"""
 
 
 def _signature(name: str, function: Callable[..., Any]) -> Iterator[str]:
@@ -145,6 +151,9 @@ def _write(folder: Path, scratch: Path) -> None:
     for name, options in BUNDLES.items():
         with mock.patch.object(tuned, "choices", _with_a_bucket):
             cli.main(["compile", *options.split(), "--dtype=float32", "-o", str(folder / name)], standalone_mode=False)
+    (scratch / "calls.jsonl").write_text(TRAINING_CALLS)
+    training = ["--workloads", str(scratch / "calls.jsonl"), "--arch=x86-64", "-o", str(folder / "bundle-training")]
+    cli.main(["compile", *training], standalone_mode=False)
     (folder / "interface.txt").write_text("".join(f"{fact}\n" for fact in interface()))
 
 

@@ -140,7 +140,7 @@ def _steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> lis
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
         factor = weight if terms.balance is None else edges.scaled(weight, terms.balance)
         if loss:
-            values.append(masked(edges.times(_product(factor, terms.focus), terms.value)))
+            values.append(masked(edges.scaled(_product(factor, terms.focus), terms.value)))
             stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
         if gradient:
             # Only a loss without a focus can have an infinite slope, from an infinite weight of its own.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvmops.computes import coefficients
-from tvmops.computes.field import Field, at_least, at_most, constant, fma, where
+from tvmops.computes.field import Field, at_least, at_most, constant, fma, is_nan, where
 
 LOG2_E = math.log2(math.e)
 _LOG2_E_REST = 2.0355273740931033e-17  # log₂ e minus its nearest float64
@@ -150,10 +150,8 @@ def times(coefficient: Field, value: Field) -> Field:
 
 def scaled(a: Field, b: Field) -> Field:
     """The product, where 0 on either side wins over infinity of either sign, but not over NaN."""
-    # Most of the work is done on the factor that has fewer elements.
-    few, many = sorted((a, b), key=lambda field: len(field.axes))
-    vanishing = where(few.equals(0), math.inf, choose(abs(few).equals(math.inf), 0, math.nan, few.dtype))
-    return where(abs(many).equals(vanishing), 0, a * b)
+    product = a * b
+    return where(is_nan(product) & (a.equals(a) & b.equals(b)), 0, product)
 
 
 def finite(x: Field) -> Field:

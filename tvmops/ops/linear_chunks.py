@@ -96,7 +96,8 @@ def run(place: Place, head: Head, x: Address, known: Rows, losses: Address, grad
     dtype, real, (dx, dw, dbias) = head.dtype, dtypes.PRECISION[head.dtype], gradients
     (rows,), classes, features, size = known.label.shape, head.w.rows, head.w.columns, dtypes.ITEMSIZE[real]
     step = _chunk_rows(rows, (classes + features) * size, SMALL_CHUNK_BYTES if dw and dtype != real else CHUNK_BYTES)
-    chunk, kept = (device.scratch(place, (step, width), real) for width in (classes, features if dw else 0))
+    widths = classes, features if dw else 0
+    chunk, kept = (device.scratch(place, (min(step, rows), width), real) for width in widths)
     logits, divisor = chunk.contiguous(), known.divisor.operand(())
     # Without rows there is one empty chunk, which makes the gradients 0.
     for first in range(0, max(rows, 1), step):

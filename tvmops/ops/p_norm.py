@@ -125,7 +125,9 @@ class _Norm(Call):
             # The results come in the same order, so x is read where it lies.
             self.order, self.kept, shape = order, permuted(self.kept, order), permuted(shape, order)
             axes = {*map(order.index, axes)}
-        self.views = views(shape, axes)
+        # Without elements, the norms that lead from one view to the next could still be any number.
+        is_empty = 0 in shape
+        self.views = [(math.prod(dropped), int(0 in dropped), 1)] if is_empty else views(shape, axes)
         self.shape = self.kept_shape if checks.flag(name, "keepdims", keepdims) else dropped
         return array
 
@@ -166,6 +168,8 @@ class _Norm(Call):
         upstream, x = self.take("grad_output", upstream), self.take("x", x)
         inputs, for_autograd = (x, upstream, *self.residuals), self.name == "p_norm"
         dx = Output(self.name, x, x.shape, self.dtype, out, inputs, None, self.order, for_autograd)
+        if not x.size:
+            return dx.deliver()
         x = x.permuted(self.order)
         values, run = x.contiguous(), self.place.kernel(GRADIENT, self.dtype, self.precision, self.variant)
         norm = self.residuals[0] if self.residuals else None

@@ -55,6 +55,8 @@ class Launcher:
         self._library = library
         self.address = ctypes.cast(self._library.tvmops_launch, ctypes.c_void_p).value
         self._is_on_team = False
+        # The first count may import a library. That must happen while a kernel is loaded, which a fork waits for.
+        host.thread_count()
 
     def threads(self) -> int:
         """How many threads the next launch may use.
