@@ -151,11 +151,12 @@ class DriverStream(CudaStream):
         return Allocation(Pointer(None, block.address), block)
 
 
-class TimedStream(DriverStream):
+class TimedStream(CudaStream):
     """A stream with a stopwatch. Entries that run on it one after another share one workspace."""
 
     def __init__(self, stream: CudaStream) -> None:
         super().__init__(stream.device, stream.handle)
+        self._stream = stream
         self._workspace: tuple[int, Allocation] | None = None
         self._events = c_void_p(), c_void_p()
         for event in self._events:
@@ -164,7 +165,7 @@ class TimedStream(DriverStream):
 
     def allocate(self, size: int) -> Allocation:
         if self._workspace is None or self._workspace[0] < size:
-            self._workspace = size, super().allocate(size)
+            self._workspace = size, self._stream.allocate(size)
         return self._workspace[1]
 
     def seconds(self, work: Callable[[], object], repeats: int) -> float:
