@@ -2,17 +2,21 @@
 PYTHON ?= python3
 PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint bench bench-drop-ins bench-scaling bench-tuning kit
+.PHONY: run test test-slow test-all lint bench bench-drop-ins bench-scaling bench-tuning kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
 	.venv-run/bin/tvmops bench --dtype float32 --quick --no-torch
 
 test: .venv/ready
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: .venv/ready-frameworks
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+# With the sweeps over every type, knob and instruction set. Run it when a template or a compute changes.
+test-all: .venv/ready-frameworks
+	$(PYTEST)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -32,6 +32,11 @@ ROOT = Path(__file__).parent.parent
 focal, entropy = tvmops.sigmoid_focal_loss, tvmops.sigmoid_cross_entropy_with_logits
 
 
+def sweep(values, in_ci):
+    """Parameters, of which those that are not `in_ci` are left to ``make test-all``."""
+    return [pytest.param(value, marks=() if value in in_ci else pytest.mark.exhaustive) for value in values]
+
+
 def normal(random, *shape):
     return random.standard_normal(shape, np.float32)
 

@@ -7,7 +7,7 @@ import pytest
 
 import tvmops
 from calls import every_call
-from helpers import ROOT, python
+from helpers import ROOT, python, sweep
 from tvmops import dtypes
 from tvmops.runtime import host
 
@@ -58,7 +58,7 @@ def test_the_common_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["bfloat16"]))
 def test_every_kernel_at_every_tail_and_width(dtype):
     assert_in_bounds(f"""
         sweep(TAILS + WIDTHS + BLOCKS[:2], {dtype!r}, rare=True)
@@ -77,7 +77,7 @@ def test_results_that_bypass_the_caches():
 ONE_OF_EACH_TEMPLATE = ["sigmoid_focal_loss", "p_norm", "softmax_cross_entropy", "mul"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", host.architectures()[:-1])
 def test_older_instruction_sets(arch):
     assert_in_bounds(f"""

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tvmops
-from helpers import ROOT, call_with, every_function, python
+from helpers import ROOT, call_with, every_function, python, sweep
 from tvmops.runtime import pool
 
 LARGE = np.ones(2**21, np.float32)
@@ -164,7 +164,7 @@ for count in (20_000, 100_000):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("framework", sweep(["numpy", "torch"], ["torch"]))
 def test_a_hundred_thousand_calls_leak_nothing(framework):
     # A fixed threshold makes malloc return large blocks at once, so that only memory in use is resident.
     done = python(LEAKS, FRAMEWORK=framework, TESTS=ROOT / "tests", MALLOC_MMAP_THRESHOLD_=1 << 17, OMP_NUM_THREADS=1)

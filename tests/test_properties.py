@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calls import OPERATORS, mapped
-from helpers import assert_accurate
+from helpers import assert_accurate, sweep
 from tvmops import dtypes
 from tvmops.evaluation import suite
 from tvmops.evaluation.suite import Case, listed, real, stored
@@ -200,7 +200,7 @@ class Drawing:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["float32", "bfloat16"]))
 @pytest.mark.parametrize("operator", OPERATORS)
 @given(data=st.data())
 def test_any_call_is_within_its_bound(operator, dtype, data):

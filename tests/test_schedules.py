@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from helpers import assert_accurate, knob_choices, loading, normal, run_formula, spec_of
+from helpers import assert_accurate, knob_choices, loading, normal, run_formula, spec_of, sweep
 from tvmops.compiler import llvm
 from tvmops.compiler.tracing import trace
 from tvmops.computes.field import Field, compute, where
@@ -47,7 +47,7 @@ def cases(random, dtype=np.float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("turn", range(7))
+@pytest.mark.parametrize("turn", sweep(range(7), [0]))
 def test_every_choice_of_every_knob(random, turn):
     def choose(spec):
         return {"knobs": knob_choices(cpu.knobs(trace(spec)[1], MACHINES[HOST]), turn)}
@@ -66,15 +66,15 @@ def test_unknown_knobs_and_values_are_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("arch", host.architectures()[:-1])
+@pytest.mark.parametrize("dtype", sweep(["float32", "float16"], ["float32"]))
+@pytest.mark.parametrize("arch", sweep(host.architectures()[:-1], ["x86-64", "x86-64-v3"]))
 def test_older_instruction_sets(random, arch, dtype):
     with loading(lambda _: {"arch": arch}):
         for operator, case in cases(random, dtype):
             assert_accurate(operator, case, dtype)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("machine", ["x86-64-v4", "aarch64"])
 def test_the_loops_of_other_vector_widths(random, tmp_path, monkeypatch, machine):
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path))

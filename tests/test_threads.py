@@ -21,7 +21,8 @@ from tvmops.runtime import host
         ((1500, 301), "float32", False),
         ((50_000, 3), "float32", False),
         ((3, 100_001), "float32", False),
-        *(pytest.param((700, 301), dtype, True, marks=pytest.mark.slow) for dtype in dtypes.FLOATS),
+        pytest.param((700, 301), "float32", True, marks=pytest.mark.slow),
+        *(pytest.param((700, 301), dtype, True, marks=pytest.mark.exhaustive) for dtype in dtypes.FLOATS[1:]),
     ],
 )
 def test_the_same_bits_on_any_number_of_threads(random, shape, dtype, rare):
