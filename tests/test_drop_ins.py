@@ -3,7 +3,6 @@
 import inspect
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -237,6 +236,7 @@ def test_mmdet_focal_loss(data, rows, classes, dtype, gamma, alpha, reduction, l
     assert_replaces(mmdet.FocalLoss(**options), originals.mmdet_focal(**options), *arguments)
 
 
+@pytest.mark.filterwarnings("ignore:CrossEntropyLoss")
 @given(st.data(), sizes, sizes, types, reductions, st.booleans(), st.booleans(), st.sampled_from([1.0, 0.4]))
 def test_mmdet_cross_entropy(data, rows, classes, dtype, reduction, use_sigmoid, avg_non_ignore, loss_weight):
     draws, ignored = Draws(data), data.draw(st.sampled_from([None, 255]))
@@ -251,8 +251,7 @@ def test_mmdet_cross_entropy(data, rows, classes, dtype, reduction, use_sigmoid,
     options |= {"class_weight": draws.pick(None, [1 + n % 3 / 2 for n in range(shape[1])])}
     options |= {"avg_non_ignore": avg_non_ignore}
     weight = draws.weight(torch.float32, labels.shape)
-    with warnings.catch_warnings(action="ignore"):
-        theirs = originals.mmdet_cross_entropy(**options)
+    theirs = originals.mmdet_cross_entropy(**options)
     arguments = draws.logits(shape, dtype), labels, weight, *_reducing(draws, reduction)
     assert_replaces(mmdet.CrossEntropyLoss(**options), theirs, *arguments)
 

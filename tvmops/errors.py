@@ -23,3 +23,20 @@ class SetupError(Error, RuntimeError):
 
 class NotFiniteError(Error, RuntimeError):
     """A result is NaN or infinite, and the caller has asked to be stopped then."""
+
+
+_JOINED: dict[tuple[type[Error], type[Exception]], type[Error]] = {}
+
+
+def _joined(own: type[Error], other: type[Exception]) -> type[Error]:
+    # The class has no name in this module, so a pickle holds its two bases.
+    members = {"__module__": __name__, "__reduce__": lambda self: (also, (own(*self.args), other))}
+    return _JOINED.get((own, other)) or _JOINED.setdefault((own, other), type(own.__name__, (own, other), members))
+
+
+def also(error: Error, *others: type[Exception]) -> Error:
+    """`error`, in a class that is each of `others` too."""
+    for other in others:
+        if not isinstance(error, other):
+            error = _joined(type(error), other)(*error.args)
+    return error

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 import tvmops
-from tvmops.errors import NotFiniteError
+from tvmops.errors import NotFiniteError, also
 from tvmops.ops import checks
-from tvmops.torch._tensors import as_type, is_channels_last, loss_type, promoted, widened, with_channels_last
+from tvmops.torch import _errors
+from tvmops.torch._arguments import as_float, check_binary, deprecated, number, old_reduction, softmax_labels
+from tvmops.torch._errors import with_original_errors
+from tvmops.torch._strides import dense_loss, memory_order, restored
+from tvmops.torch._types import HALVES, as_type, loss_type, promoted, widened
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -24,10 +29,11 @@ __all__ = [
     "vector_norm",
 ]
 
-#: With fewer, rows are so short that a copy with the classes apart is quicker.
-_FEWEST_CLASSES_LAST = 6
+#: The other names that PyTorch takes for the parameters of `vector_norm`, most of them NumPy's.
+_SYNONYMS = {"input": "x", "a": "x", "x1": "x", "axis": "dim", "keepdims": "keepdim"}
 
 
+@with_original_errors(_errors.of_binary_cross_entropy)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -38,18 +44,18 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """``torch.nn.functional.binary_cross_entropy_with_logits``, whose result has the type of `target`."""
-    if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    if is_channels_last(input) and input.shape == target.shape and weight is None and pos_weight is None:
-        return with_channels_last(
-            lambda x, z: binary_cross_entropy_with_logits(x, z, reduction=reduction), input, target
-        )
-    dtype = loss_type(input, target.dtype if target.is_floating_point() else input.dtype)
-    loss = tvmops.sigmoid_cross_entropy_with_logits(
+    if size_average is not None or reduce is not None or reduction == "elementwise_mean":
+        reduction = old_reduction(reduction, size_average, reduce)
+    if not (dtype := target.dtype).is_floating_point:
+        check_binary("binary_cross_entropy_with_logits", "target", target)
+        dtype = input.dtype
+    dtype = loss_type(input, dtype)
+    loss = dense_loss(
+        tvmops.sigmoid_cross_entropy_with_logits,
         widened(input, dtype, reduction),
         target,
+        weight,
         pos_weight=pos_weight,
-        sample_weight=weight,
         ignore_index=None,
         label_kind="dense",
         reduction=reduction,
@@ -57,6 +63,7 @@ def binary_cross_entropy_with_logits(
     return as_type(loss, dtype)
 
 
+@with_original_errors(_errors.of_cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -68,22 +75,19 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """``torch.nn.functional.cross_entropy``, with the classes on the second axis."""
-    if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    dtype, axis = input.dtype, 1 if input.dim() > 1 else 0
-    if is_channels_last(input) and input.shape[1] >= _FEWEST_CLASSES_LAST:
-        input, target, axis = input.movedim(1, -1), target.movedim(1, -1) if target.shape == input.shape else target, -1
-    if target.is_floating_point():
+    if size_average is not None or reduce is not None or reduction == "elementwise_mean":
+        reduction = old_reduction(reduction, size_average, reduce)
+    dtype, rank = input.dtype, input.dim()
+    if target.dim() == rank:
+        target = softmax_labels("cross_entropy", "target", input, target, ignore_index)
         dtype = promoted(dtype, target.dtype)
-        dtype = dtype if weight is None else promoted(dtype, weight.dtype)
-    elif axis == 0 and target.shape == (1,):
-        target = target[0]
+        dtype = promoted(dtype, weight.dtype) if weight is not None and target.is_floating_point() else dtype
     dtype = loss_type(input, dtype)
     loss = tvmops.softmax_cross_entropy(
         widened(input, dtype, reduction),
         target,
-        axis=axis,
-        label_smoothing=label_smoothing,
+        axis=1 if rank > 1 else 0,
+        label_smoothing=number(label_smoothing),
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -91,6 +95,7 @@ def cross_entropy(
     return as_type(loss, dtype)
 
 
+@with_original_errors(_errors.of_linear_cross_entropy)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -107,12 +112,16 @@ def linear_cross_entropy(
     if target.is_floating_point():
         expected = "class labels; for probabilities, use cross_entropy on the logits"
         raise checks.bad_type("linear_cross_entropy", "target", f"holds {target.dtype}", expected)
+    if reduction == "elementwise_mean":
+        reduction = old_reduction(reduction)
+    if input.dim() == 1 and target.shape == (1,):
+        target = target[0]
     loss = tvmops.linear_cross_entropy(
         input,
         linear_weight,
         target,
         bias=linear_bias,
-        label_smoothing=label_smoothing,
+        label_smoothing=number(label_smoothing),
         weight=weight,
         ignore_index=-100 if ignore_index is None else ignore_index,
         reduction=reduction,
@@ -124,26 +133,68 @@ def _axis(x: Tensor, dim: Any) -> Any:
     """To PyTorch, no axes mean all, and a tensor without axes has the axis 0."""
     if isinstance(dim, tuple | list):
         return None if not dim or (not x.dim() and tuple(dim) in ((0,), (-1,))) else dim
-    return None if dim in (0, -1) and not x.dim() else dim
+    return None if not x.dim() and dim in (0, -1) else dim
 
 
-def _resized(out: Tensor, result: Tensor) -> Tensor:
-    if result.requires_grad:
-        raise checks.bad_value("tvmops.torch", "out", "was given while an input requires a gradient", "no out")
-    if out.dtype != result.dtype:
-        raise checks.bad_type("tvmops.torch", "out", f"holds {out.dtype}", str(result.dtype))
-    return out.resize_(result.shape).copy_(result)
+def _copied(function: str, result: Tensor, out: Tensor, depth: int) -> Tensor:
+    """`out`, which is resized if it must be. The user's code is `depth` frames above this one."""
+    if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise checks.bad_value(function, "out", "was given while it or an input requires a gradient", "no out")
+    if out.device != result.device:
+        raise checks.bad_value(function, "out", f"is on {out.device}", f"it on {result.device}")
+    if out.shape != result.shape:
+        if out.numel():
+            change = f"from {tuple(out.shape)} to {tuple(result.shape)}"
+            deprecated(f"{function}: out was resized {change}, which is deprecated", depth)
+        out.resize_(result.shape).as_strided_(result.shape, result.stride())
+    return out.copy_(result)
 
 
+def _normalized_in_order(x: Tensor, p: float, axis: Any, eps: float) -> Tensor:
+    order = memory_order(x)
+    axes = checks.axes("normalize", axis, "input", tuple(x.shape))
+    moved = [position for position, one in enumerate(order) if one in axes]
+    if moved[-1] - moved[0] < len(moved):
+        return restored(tvmops.normalize(x.permute(order), p, axis=moved, eps=eps), order)
+    # The operator needs the axes side by side, and in memory they are not.
+    return restored(tvmops.normalize(x, p, axis=axis, eps=eps).permute(order).contiguous(), order)
+
+
+@with_original_errors()
 def normalize(
     input: Tensor, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Tensor:
-    """``torch.nn.functional.normalize``, by default over the second axis."""
-    if out is None or out.shape == input.shape:
-        return tvmops.normalize(input, p, axis=_axis(input, dim), eps=eps, out=out)
-    return _resized(out, normalize(input, p, dim, eps))
+    """``torch.nn.functional.normalize``, by default over the second axis. `p` may be "fro" or None, for 2."""
+    power: Any = p
+    p, axis, eps = 2.0 if power is None or power == "fro" else number(p), _axis(input, dim), number(eps)
+    if out is not None and out.shape == input.shape and out.dtype == input.dtype:
+        return tvmops.normalize(input, p, axis=axis, eps=eps, out=out)
+    if input.is_contiguous():
+        result = tvmops.normalize(input, p, axis=axis, eps=eps)
+    else:
+        result = _normalized_in_order(input, p, axis, eps)
+    if out is None:
+        return result
+    if not out.dtype.is_floating_point:
+        raise checks.bad_type("normalize", "out", f"holds {out.dtype}", "a float type")
+    return _copied("normalize", result, out, 3)
 
 
+def _with_synonyms(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Tensor:
+        for name in list(options):
+            if name in _SYNONYMS:
+                if _SYNONYMS[name] in options:
+                    raise checks.bad_type(function.__name__, name, f"was given with {_SYNONYMS[name]}", "only one")
+                options[_SYNONYMS[name]] = options.pop(name)
+        return function(*arguments, **options)
+
+    return call
+
+
+@_with_synonyms
+@with_original_errors()
 def vector_norm(
     x: Tensor,
     ord: float = 2,
@@ -153,11 +204,57 @@ def vector_norm(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``torch.linalg.vector_norm``. Ties for the largest or smallest element share the gradient."""
-    norm = tvmops.p_norm(x if dtype is None else x.to(dtype), ord, axis=_axis(x, dim), keepdims=keepdim, ties="split")
-    return norm if out is None else _resized(out, norm)
+    """``torch.linalg.vector_norm``. Ties for the largest or smallest element share the gradient.
+
+    As there, ``input`` stands for `x`, ``axis`` for `dim` and ``keepdims`` for `keepdim`.
+    """
+    if dtype is not None:
+        own = x.dtype
+        if isinstance(dtype, torch.dtype | type) and not own.is_complex:
+            x = x.to(dtype)
+        if not isinstance(dtype, torch.dtype | type) or promoted(own, x.dtype) != x.dtype:
+            raise checks.bad_type("vector_norm", "dtype", f"is {dtype!r:.40}", f"a type that holds all of {own}")
+    norm = tvmops.p_norm(x, number(ord), axis=_axis(x, dim), keepdims=keepdim, ties="split")
+    if out is None:
+        return norm
+    if out.dtype != norm.dtype:
+        raise checks.bad_type("vector_norm", "out", f"holds {out.dtype}", str(norm.dtype))
+    return _copied("vector_norm", norm, out, 4)
 
 
+def _gradients(parameters: Any) -> list[Tensor]:
+    try:
+        given = [parameters] if isinstance(parameters, Tensor) else iter(parameters)
+    except TypeError:
+        came = f"is a {type(parameters).__name__}"
+        raise checks.bad_type("clip_grad_norm_", "parameters", came, "a tensor, or several") from None
+    given, gradients = list(given), []
+    if not given and isinstance(parameters, GeneratorType):
+        message = "clip_grad_norm_: `parameters` is an empty generator, perhaps used up, so nothing is clipped"
+        warnings.warn(message, stacklevel=4)
+    for parameter in given:
+        try:
+            gradient = parameter.grad
+        except AttributeError:
+            refusal = checks.bad_type("clip_grad_norm_", "parameters", f"holds a {type(parameter).__name__}", "tensors")
+            raise also(refusal, AttributeError) from None
+        if gradient is not None:
+            gradients.append(gradient.detach() if gradient.requires_grad else gradient)
+    return gradients
+
+
+def _check_finite(norm: Tensor, norm_type: float) -> None:
+    message = (
+        f"clip_grad_norm_: the gradients' norm of order {norm_type} is non-finite in {norm.dtype}, so they cannot be "
+        "clipped; expected finite gradients, or error_if_nonfinite=False"
+    )
+    if torch.compiler.is_compiling() or norm.is_meta:
+        torch._assert_async(norm.isfinite(), message)
+    elif not norm.isfinite():
+        raise NotFiniteError(message)
+
+
+@with_original_errors()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -166,17 +263,21 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """``torch.nn.utils.clip_grad_norm_``. A norm that is not finite leaves the gradients as they are."""
-    if (norm_type := float(norm_type)) == 0:
+    max_norm = as_float("clip_grad_norm_", "max_norm", max_norm)
+    norm_type = as_float("clip_grad_norm_", "norm_type", norm_type)
+    if norm_type == 0:
         raise checks.bad_value("clip_grad_norm_", "norm_type", "is 0", "another, as a count cannot be scaled down")
-    given = [parameters] if isinstance(parameters, Tensor) else parameters
-    present = [gradient for parameter in given if (gradient := parameter.grad) is not None]
-    if not present:
+    gradients = _gradients(parameters)
+    if not gradients:
         return torch.tensor(0.0)
-    gradients = [one.detach() if one.requires_grad else one for one in present]
-    norm = tvmops.clip_by_global_norm_(gradients, float(max_norm), norm_type, eps=1e-6)
-    if error_if_nonfinite and not norm.isfinite():
-        raise NotFiniteError(
-            f"clip_grad_norm_: the gradients' norm of order {norm_type} is non-finite ({norm.item()}), so they cannot "
-            "be clipped; expected finite gradients, or error_if_nonfinite=False"
-        )
-    return as_type(norm, functools.reduce(promoted, {one.dtype for one in gradients}))
+    dtype = gradients[0].dtype
+    for gradient in gradients:
+        if gradient.dtype != dtype:
+            dtype = torch.promote_types(dtype, gradient.dtype)
+    if error_if_nonfinite and dtype in HALVES:
+        # The operator would clip by a norm that fits float32, and the error must come before any write.
+        _check_finite(tvmops.global_norm(gradients, norm_type).to(dtype), norm_type)
+    norm = as_type(tvmops.clip_by_global_norm_(gradients, max_norm, norm_type, eps=1e-6), dtype)
+    if error_if_nonfinite and dtype not in HALVES:
+        _check_finite(norm, norm_type)
+    return norm

@@ -8,11 +8,36 @@ import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.torch._tensors import as_type
+from tvmops.ops import checks
+from tvmops.torch import _errors
+from tvmops.torch._errors import with_original_errors
+from tvmops.torch._types import as_type, promoted
 
 __all__ = ["ForCausalLMLoss"]
 
 
+def _shifted(labels: Tensor | None, ignore_index: int) -> Tensor:
+    if labels is None:
+        raise checks.bad_type("ForCausalLMLoss", "labels", "is None", "a tensor, unless shift_labels is given")
+    if type(ignore_index) is not int:
+        ignore_index = checks.integer("ForCausalLMLoss", "ignore_index", ignore_index)
+    if not labels.dtype.is_signed and ignore_index < 0:
+        raise checks.bad_type("ForCausalLMLoss", "labels", f"holds {labels.dtype}", "a type that holds ignore_index")
+    if not labels.dim():
+        raise checks.bad_value("ForCausalLMLoss", "labels", "has no axes", "a last axis of tokens")
+    return torch.constant_pad_nd(labels, (-1, 1), ignore_index) if labels.numel() else labels
+
+
+def _rows(logits: Tensor, vocab_size: int) -> Tensor:
+    if not isinstance(vocab_size, int | torch.SymInt):
+        vocab_size = checks.integer("ForCausalLMLoss", "vocab_size", vocab_size)
+    if vocab_size < 1 or logits.numel() % vocab_size:
+        expected = f"the length of a row of logits {tuple(logits.shape)}"
+        raise checks.bad_value("ForCausalLMLoss", "vocab_size", f"is {vocab_size}", expected)
+    return logits.reshape(-1, vocab_size)
+
+
+@with_original_errors(_errors.of_transformers)
 def ForCausalLMLoss(
     logits: Tensor,
     labels: Tensor | None,
@@ -26,10 +51,12 @@ def ForCausalLMLoss(
 
     The logits are read in their own type. `kwargs` are a model's other arguments, which it passes on to any loss.
     """
+    if not logits.is_floating_point() and not logits.is_complex():
+        logits = logits.float()
     if shift_labels is None:
-        shift_labels = torch.constant_pad_nd(labels, (-1, 1), ignore_index)
+        shift_labels = _shifted(labels, ignore_index)
     if logits.shape != (*shift_labels.shape, vocab_size):
-        logits, shift_labels = logits.reshape(-1, vocab_size), shift_labels.reshape(-1)
+        logits, shift_labels = _rows(logits, vocab_size), shift_labels.reshape(-1)
     if not logits.is_cpu or not shift_labels.is_cpu:
         shift_labels = shift_labels.to(logits.device)
     is_tensor = isinstance(num_items_in_batch, Tensor)
@@ -39,6 +66,9 @@ def ForCausalLMLoss(
         shift_labels,
         ignore_index=ignore_index,
         reduction="mean",
-        normalizer=count.to(logits.device) if is_tensor and not count.is_cpu else count,
+        normalizer=count.to(logits.device) if is_tensor and (logits.is_meta or not count.is_cpu) else count,
     )
-    return as_type(loss.reshape(count.shape) if is_tensor and count.dim() else loss, torch.float32)
+    if not is_tensor:
+        return as_type(loss, torch.float32)
+    dtype = promoted(torch.float32, count.dtype) if count.is_floating_point() else torch.float32
+    return as_type(loss.reshape(count.shape) if count.dim() else loss, dtype)
