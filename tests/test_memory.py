@@ -54,6 +54,14 @@ def test_by_default_the_pool_has_room_for_two_of_the_largest_results():
     pool.clear()
 
 
+def test_the_linear_loss_leaves_no_idle_memory():
+    x, w = torch.ones(300, 300), torch.ones(4000, 600)[:, ::2].requires_grad_()
+    pool.clear()
+    for reduction in ("mean", "none"):
+        torch.autograd.grad(tvmops.linear_cross_entropy(x, w, [0] * 300, reduction=reduction).sum(), w)
+    assert pool.kept() == 0
+
+
 def test_sizes_that_never_come_again_do_not_pile_up():
     pool.clear()
     for megabytes in (40, 55, 70, 90, 115, 145):

@@ -15,6 +15,7 @@ from tvmops.ops import checks, linear_chunks, loss, matrix, operands
 from tvmops.ops.linear_chunks import Head, Rows
 from tvmops.ops.output import Output, needs_and_outs
 from tvmops.ops.softmax_loss import class_weights
+from tvmops.runtime import pool
 from tvmops.runtime.places import HOST, Address
 
 _GRADIENTS = "dx, dw and dbias"
@@ -123,6 +124,7 @@ class LinearLoss(Call):
     def _slots(self, upstream: Array | float) -> Slots:
         return operands.slots(upstream, self.loss_shape, None if self.loss_shape else ())
 
+    @pool.not_recycling()
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         is_early = for_backward and self.reduced
         needs = [is_early and array is not None and array.tracked for array in inputs[:3]]
@@ -135,6 +137,7 @@ class LinearLoss(Call):
         self._early = [gradients] if is_early else None
         return self._loss(inputs, loss.ONE, _sums(gradients), out)
 
+    @pool.not_recycling()
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         upstream = self.take("grad_output", grad_output)
         slots = self._slots(upstream)
@@ -161,12 +164,14 @@ class LinearLoss(Call):
         frameworks.refuse_tracked(self.name, (name, *self.inputs), (upstream, *inputs))
         return self.take(name, upstream), self.here(inputs), *needs_and_outs(self.name, needs, out, 3, _GRADIENTS)
 
+    @pool.not_recycling()
     def gradient(self, grad_output: Any, inputs: Inputs, needs: Any, out: Any) -> tuple[Any, ...]:
         """The result of the ``_grad`` companion."""
         upstream = checks.grad_output(self.name, grad_output, self.loss_shape)
         upstream, inputs, wanted, outs = self._companion("grad_output", upstream, inputs, needs, out)
         return self._computed(inputs, self._slots(upstream), wanted, outs)
 
+    @pool.not_recycling()
     def both(self, grad_scale: Any, inputs: Inputs, needs: Any, out: Any) -> tuple[Any, Any]:
         """The result of the ``_and_grad`` companion."""
         scale = checks.single(self.name, "grad_scale", grad_scale)

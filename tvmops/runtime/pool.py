@@ -15,7 +15,8 @@ import mmap
 import os
 import resource
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class _Lease(Released):
 # Each block by its latest lease, the oldest first. It is idle if that is gone. A fork or a signal handler could leave a
 # lock held, so there is none: a block belongs to whoever has popped it.
 _blocks: dict[weakref.ref[_Lease], _Block] = {}
+_recycles = ContextVar("recycles", default=True)
 
 
 @functools.cache
@@ -129,12 +131,26 @@ def _take(size: int) -> _Block:
         raise MemoryError(f"tvmops cannot allocate {size:,} bytes for a result") from error
 
 
+@contextlib.contextmanager
+def not_recycling() -> Iterator[None]:
+    """Blocks that are lent meanwhile return to the system with their release.
+
+    This is for calls whose arithmetic takes far longer than fresh pages do. Idle blocks would only raise the peak.
+    """
+    token = _recycles.set(False)
+    try:
+        yield
+    finally:
+        _recycles.reset(token)
+
+
 def empty(size: int) -> NDArray[Any]:
     """`size` bytes with any contents."""
     _chosen()
     block = _take(size)
     lease = _Lease(block, size)
-    _blocks[weakref.ref(lease)] = block
+    if _recycles.get():
+        _blocks[weakref.ref(lease)] = block
     # A block in use that the pool lets go of stays with its lease.
     held = _idle() | {other: block.size for other, block in _blocks.copy().items()}
     _drop(held, sum(held.values()) - limit())
