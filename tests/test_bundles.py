@@ -16,31 +16,24 @@ import numpy as np
 import pytest
 
 import tvmops
+from bundle_helpers import HOST, bundle_of, command_here, reordered, rewrite, smoothing_bundle
 from emulator.driver import Emulator
 from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program
 from tvmops import dtypes, ops
 from tvmops.aot import build, folder, selection
 from tvmops.aot.contents import prefix
-from tvmops.cli import common
+from tvmops.cli import compile as compiling
+from tvmops.compiler import toolchain
 from tvmops.evaluation import replay, suite
 from tvmops.evaluation.suite import Case
 from tvmops.frameworks.recording import describe
-from tvmops.runtime import artifact, bundles, host, kernels, manifest
+from tvmops.runtime import artifact, bundles, host, kernels, llvm, manifest
 from tvmops.runtime.spec import TARGETS, KernelSpec
-
-HOST = host.architectures()[-1]
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    path = tmp_path_factory.mktemp("bundle") / "smooth"
-    command("compile", "label_smooth", "--dtype", "float32", "--arch", HOST, "-o", path)
-    return path
 
 
 @pytest.fixture
-def bundle(built, tmp_path):
-    return shutil.copytree(built, tmp_path / "my bundle")
+def bundle(tmp_path):
+    return shutil.copytree(smoothing_bundle(), tmp_path / "my bundle")
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +52,6 @@ def without_jit(tmp_path, monkeypatch):
 
 def contents(path):
     return {file.relative_to(path): file.read_bytes() for file in path.rglob("*") if file.is_file()}
-
-
-def rewrite(bundle, change):
-    """Change the manifest as another release might have written it."""
-    fields = json.loads((bundle / manifest.NAME).read_text())
-    del fields["checksum"]
-    change(fields)
-    (bundle / manifest.NAME).write_text(json.dumps({**fields, "checksum": manifest._checksum(fields)}))
 
 
 _EVERY_OPERATOR = """
@@ -110,7 +95,7 @@ def test_the_command_in_the_error_supplies_the_kernel(tmp_path, without_jit):
     with settings, pytest.raises(tvmops.Error, match="no bundle is loaded, and TVMOPS_JIT=0 forbids") as raised:
         tvmops.label_smooth(x)
     _, *arguments, _ = shlex.split(re.search("`(.*)`", str(raised.value))[1])
-    command(*arguments, tmp_path / "new")
+    command_here(*arguments, tmp_path / "new")
     without_jit()
     tvmops.load_bundle(tmp_path / "new")
     assert_accurate("label_smooth", Case((x,), {}), "float16")
@@ -131,7 +116,7 @@ def test_a_type_s_bundle_holds_all_that_its_calls_need(random, name, dtype, targ
 def test_the_loader_picks_the_best_architecture_or_refuses(tmp_path, random, without_jit, monkeypatch):
     if host.family(HOST) != "x86-64" or len(host.architectures()) < 3:
         pytest.skip("needs a CPU with AVX2")
-    command("compile", "label_smooth", "--dtype", "float32", "--arch", "nehalem,HASWELL", "-o", tmp_path / "b")
+    command_here("compile", "label_smooth", "--dtype", "float32", "--arch", "nehalem,HASWELL", "-o", tmp_path / "b")
     without_jit()
     for runs, best in ((3, "x86-64-v3"), (2, "x86-64-v2")):
         monkeypatch.setattr(host, "architectures", lambda runs=runs: ["x86-64", "x86-64-v2", "x86-64-v3"][:runs])
@@ -173,6 +158,80 @@ def test_a_manifest_may_be_saved_in_other_ways(bundle):
     assert re.search(r"label_smooth.gradient +general +float32", output)
 
 
+def test_the_order_of_a_manifest_s_keys_changes_nothing(bundle):
+    before = command("inspect", bundle)
+    (bundle / manifest.NAME).write_text(json.dumps(reordered(json.loads((bundle / manifest.NAME).read_text()))))
+    assert command("inspect", bundle) == before
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r")])
+@pytest.mark.parametrize("is_old", [False, True], ids=["new", "0.1.0"])
+def test_a_header_may_have_other_line_endings(tmp_path, without_jit, is_old, encoding, newline):
+    bundle = shutil.copytree(ROOT / "tests/fixtures/0.1.0/bundle" if is_old else smoothing_bundle(), tmp_path / "b")
+    (bundle / "tvmops.h").write_text((bundle / "tvmops.h").read_text(), encoding, newline=newline)
+    assert "match their checksums" in command("inspect", bundle)
+    if not is_old or host.family(HOST) == "x86-64":
+        without_jit()
+        tvmops.load_bundle(bundle)
+        assert tvmops.label_smooth_grad(np.float32([2]), epsilon=0.5) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mistyped", "mistyped does not exist"),
+        ("tvmops.h", "tvmops.h is a file and not a folder"),
+        (manifest.NAME, "expected the folder that holds it"),
+        ("tvmops.h/more", "cannot be read: Not a directory"),
+        (host.family(HOST), "is not a bundle: it has no manifest.json"),
+    ],
+)
+def test_what_is_no_bundle_is_refused_with_its_cause(bundle, name, cause):
+    assert cause in command("inspect", bundle / name, status=1)
+    assert cause in command("verify", "--bundle", bundle / name, status=1)
+    with pytest.raises(ValueError, match=cause):
+        tvmops.load_bundle(bundle / name)
+
+
+def test_verify_checks_just_what_a_bundle_holds(without_jit):
+    bundle = bundle_of('{"call": "p_norm", "x": "float32[2]", "gradient": false}')
+    count = sum(map(len, manifest.read(bundle).kernels[HOST].values()))
+    without_jit()
+    output = command("verify", "--bundle", bundle)
+    assert re.search(r"^p_norm +float32 .* ok$", output, re.MULTILINE)
+    assert "p_norm_grad" not in output
+    assert f"All {count} kernels are within their bounds" in output
+    assert "it has p_norm in float32" in command("verify", "mul", "--bundle", bundle, status=1)
+    assert "is a bundle for llvm" in command("verify", "--bundle", bundle, "--target", "cuda", status=2)
+    with mock.patch.dict(os.environ, TVMOPS_BUNDLE=str(bundle)):
+        assert "name it with --bundle" in command_here("verify", "mul", status=1)
+
+
+def test_verify_runs_the_code_of_every_bucket_of_a_bundle(bundle):
+    def add_a_wrong_bucket(fields):
+        choices = fields["kernels"][HOST]["label_smooth.gradient.general.float32"]
+        choices.insert(0, {**choices[-1], "bucket": [["product", 2**40, None]], "knobs": {"wrong": 1}})
+
+    def adopt(entry, code, right=llvm.CPU.adopt):
+        kernel = right(entry, code)
+        return (lambda size, _, *rest: kernel(size, 0.5, *rest)) if "wrong" in code.choice.knobs else kernel
+
+    rewrite(bundle, add_a_wrong_bucket)
+    with mock.patch.object(llvm.CPU, "adopt", adopt):
+        output = command_here("verify", "--bundle", bundle, status=1)
+    assert re.search(r"^label_smooth +float32 .* ok\nlabel_smooth_grad +float32 .* FAILED$", output, re.MULTILINE)
+
+
+def test_verify_reports_a_bundle_s_kernel_that_no_case_reaches(bundle):
+    rewrite(bundle, lambda fields: fields["entries"].update({"label_smooth.gradient": "size:q"}))
+    rewrite(bundle, lambda fields: fields["kernels"].update(riscv=fields["kernels"][HOST]))
+    output = command_here("verify", "--bundle", bundle, status=1)
+    assert "The code for riscv is left out" in output
+    assert re.findall("No case reaches the kernel (.*)", output) == [
+        f"label_smooth.gradient.general.float32 for {HOST}."
+    ]
+
+
 def test_manifests_of_other_releases(bundle, without_jit):
     without_jit()
     rewrite(bundle, lambda fields: fields.update(tvmops="0.0.1", remark="a key that this release does not know"))
@@ -191,7 +250,7 @@ def test_manifests_of_other_releases(bundle, without_jit):
 
 def test_a_bundle_that_is_built_again_is_loaded_again(bundle, without_jit):
     tvmops.load_bundle(bundle)
-    command("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle)
+    command_here("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle)
     without_jit()
     assert tvmops.label_smooth_grad(np.float32([2]), epsilon=0.5) == 1
     tvmops.load_bundle(bundle)
@@ -199,12 +258,12 @@ def test_a_bundle_that_is_built_again_is_loaded_again(bundle, without_jit):
     assert [path.name for path in bundle.parent.iterdir()] == [bundle.name]
 
 
-@pytest.mark.parametrize("stage", [(common, "run_jobs"), (os, "fsync"), (folder, "_exchange")], ids=lambda s: s[1])
+@pytest.mark.parametrize("stage", [(compiling, "_compiled"), (os, "fsync"), (folder, "_exchange")], ids=lambda s: s[1])
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")], ids=["stop", "full"])
 def test_a_build_that_fails_leaves_the_earlier_bundle(bundle, stage, failure):
     before = contents(bundle.parent)
-    with mock.patch.object(*stage, side_effect=failure):
-        command("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle, status=1)
+    with mock.patch.object(*stage, side_effect=failure), mock.patch.object(toolchain, "link", return_value=b"new"):
+        command_here("compile", "label_smooth", "--dtype", "float64", "--arch", HOST, "-o", bundle, status=1)
     assert contents(bundle.parent) == before
 
 
@@ -218,8 +277,8 @@ def test_folders_are_exchanged_without_the_system_s_help(bundle):
 def test_a_folder_that_holds_something_else_is_refused(bundle, other):
     (bundle / other).write_text('{"files": "mine"}')
     before = contents(bundle)
-    assert "not part of a readable bundle" in command("compile", "-o", bundle, status=1)
-    assert "is a file" in command("compile", "-o", bundle / other, status=1)
+    assert "not part of a readable bundle" in command_here("compile", "-o", bundle, status=1)
+    assert "is a file" in command_here("compile", "-o", bundle / other, status=1)
     assert contents(bundle) == before
 
 
@@ -228,7 +287,7 @@ def test_a_folder_that_holds_something_else_is_refused(bundle, other):
     [("--arch znver44", "such as znver4"), ("--target cuda --arch sm_60", "sm_75 or later"), ("--arch sm_80", "LLVM")],
 )
 def test_an_unknown_architecture_is_refused(tmp_path, arguments, text):
-    assert text in command("compile", *arguments.split(), "-o", tmp_path / "b", status=1)
+    assert text in command_here("compile", *arguments.split(), "-o", tmp_path / "b", status=1)
     assert not (tmp_path / "b").exists()
 
 
@@ -241,17 +300,18 @@ def test_a_bad_setting_is_named(tmp_path):
 @pytest.mark.slow
 def test_an_opencl_bundle(tmp_path, random, without_jit):
     require_opencl()
-    command("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")
+    command_here("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")
     without_jit()
     tvmops.load_bundle(tmp_path / "b")
     assert_accurate("label_smooth", Case((normal(random, 33, 71).astype(np.float16),), {}), "float16", "opencl")
+    assert re.search(r"^layout.copy .* ok$", command_here("verify", "--bundle", tmp_path / "b"), re.MULTILINE)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("card", "image"), [((7, 5), "sm_75"), ((8, 9), "sm_80"), ((12, 0), "compute_80")])
 def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, image):
     require_program("g++")
-    command(
+    command_here(
         "compile",
         "label_smooth",
         "--target",

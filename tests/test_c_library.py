@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import ROOT, assert_close, command, require_program
+from bundle_helpers import HOST, command_here
+from helpers import ROOT, assert_close, require_program
 from tvmops.compiler import toolchain
 from tvmops.runtime import host
 
 pytestmark = pytest.mark.slow
 
-HOST = host.architectures()[-1]
 FAMILY = host.family(HOST)
 OTHER = {"x86-64": "aarch64", "aarch64": "x86-64"}[FAMILY]
 EXAMPLE = ROOT / "examples" / "c" / "train.c"
@@ -35,7 +35,7 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("c")
     (folder / "calls.jsonl").write_text(WORKLOADS)
     archs = f"x86-64-v2,x86-64-v3,aarch64,{HOST}"
-    command("compile", "--workloads", folder / "calls.jsonl", "--arch", archs, "-o", folder / "bundle")
+    command_here("compile", "--workloads", folder / "calls.jsonl", "--arch", archs, "-o", folder / "bundle")
     return folder / "bundle"
 
 
@@ -136,6 +136,7 @@ int main() {
   assert(tvmops_p_norm_forward_float32_workspace(1LL << 40, 1LL << 40, 1, 2, x, &norm, 0, 0) == TVMOPS_BAD_ARGUMENT);
   assert(tvmops_p_norm_forward_float32(1, 0, 1, 2, 0, &norm, 0, 0, 0) == TVMOPS_OK && norm == 0);
   assert(tvmops_mul_forward_float32(2, 2, 2, 0, 0, 1, x, x, 0, 0) == TVMOPS_BAD_ARGUMENT);
+  assert(!strcmp(tvmops_version(), TVMOPS_VERSION));
   assert(tvmops_set_num_threads(-1) == TVMOPS_BAD_ARGUMENT);
 
   int64_t size = 1 << 22;

@@ -1,13 +1,21 @@
 """The ``tvmops`` command."""
 
+import functools
+import importlib.metadata
 import json
+import re
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
 import tvmops
-from helpers import command, require_opencl
+from bundle_helpers import command_here, without_workers
+from helpers import ROOT, command, python, require_opencl
+from tuning_helpers import record
 from tvmops import ops
-from tvmops.cli import common
+from tvmops.cli import doctor
 from tvmops.evaluation import benchmark, contenders, suite
 from tvmops.runtime import cache
 
@@ -44,7 +52,7 @@ def test_show_refuses(arguments, status, text):
 @pytest.mark.slow
 def test_commands_on_opencl():
     require_opencl()
-    assert "(opencl)" in command("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
+    assert "(opencl)" in command_here("verify", "label_smooth", "--dtype", "float16", "--target", "opencl")
     assert "(opencl, group" in command("bench", "label_smooth", "--quick", "--target", "opencl")
     assert "TVMOPS_OPENCL_DEVICE=0: " in command("doctor", "--target", "opencl")
 
@@ -80,13 +88,16 @@ def test_verify():
 @pytest.fixture
 def planted_fault(monkeypatch):
     """label_smooth is wrong by 1%, and jobs run in this process, which knows of it."""
-    monkeypatch.setattr(common, "run_jobs", lambda function, jobs, processes: [function(*job) for job in jobs.values()])
     right = tvmops.label_smooth
 
+    @functools.wraps(right)
     def label_smooth(*arguments, **options):
-        return right(*arguments, **options) * 1.01
+        result = right(*arguments, **options)
+        return result * 1.01 if isinstance(result, np.ndarray) else result
 
     monkeypatch.setattr(tvmops.ops.label_smooth, "label_smooth", label_smooth)
+    with without_workers():
+        yield
 
 
 def test_verify_finds_a_fault(planted_fault):
@@ -165,6 +176,69 @@ def test_cache_commands_leave_other_files(tmp_path, monkeypatch):
 
 def test_doctor(tmp_path, monkeypatch):
     assert "target llvm     usable" in command("doctor", "--target", "llvm")
+    # Without a cache, the trial would compile its kernel again.
+    monkeypatch.setattr(doctor, "_trial", str)
     (tmp_path / "file").touch()
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert "set TVMOPS_CACHE_DIR" in command("doctor", "--target", "llvm", status=1)
+
+
+def test_commands_in_an_ascii_locale(tmp_path):
+    (log := tmp_path / "log").write_text(record({}, model="Größe").line())
+    program = f"""
+        from tvmops.cli import main
+        for words in (["logs", "show", {str(log)!r}], ["list"], *([name, "--help"] for name in main.commands)):
+            main(words, standalone_mode=False)
+        main(["cache", "dir"])
+    """
+    locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0, "PYTHONIOENCODING": ""}
+    output = python(program, TVMOPS_CACHE_DIR=tmp_path / "größe", **locale).stdout
+    assert re.search(r"20 us .*10 us .*2.00x", output)
+    assert output.endswith(f"{tmp_path}/größe\n")
+
+
+def runtime_only(site, program, *packages):
+    """Run Python where there is nothing but tvmops, NumPy and these packages."""
+    site.mkdir()
+    (site / "tvmops").symlink_to(ROOT / "tvmops")
+    for package in map(importlib.metadata.distribution, ("numpy", "ml_dtypes", *packages)):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            (site / top).symlink_to(package.locate_file(top))
+    environment = {"PYTHONPATH": str(site), "HOME": str(site)}
+    return subprocess.run([sys.executable, "-S", *program], cwd=site, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("program", [["-m", "tvmops"], ["-c", "from tvmops.cli import main"]], ids=["module", "script"])
+def test_after_an_install_of_the_runtime_alone_the_command_names_its_packages(tmp_path, program):
+    done = runtime_only(tmp_path / "site", program, "click")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.endswith("run: pip install rich threadpoolctl\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("cache dir", "needs the package platformdirs"),
+        ("compile -o b", "needs TVM"),
+        ("doctor --target cuda", "needs TVM"),
+    ],
+)
+def test_a_command_names_the_further_package_that_it_needs(tmp_path, arguments, cause):
+    done = runtime_only(tmp_path / "site", ["-m", "tvmops", *arguments.split()], "click", "rich", "threadpoolctl")
+    assert done.returncode == 1
+    assert cause in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("measure no.zip --log log", 1, "no.zip cannot be read: No such file"),
+        ("tune mul --export no/b.zip --arch native", 1, "cannot write no/b.zip: no does not exist"),
+        ("logs show --plot no/p.png", 2, "cannot write no/p.png: no does not exist"),
+        ("tune mul --dtype float64", 1, "no benchmark of mul is in float64"),
+    ],
+)
+def test_a_message_names_the_cause(tmp_path, monkeypatch, arguments, status, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in command(*arguments.split(), status=status)

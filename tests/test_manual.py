@@ -7,6 +7,7 @@ import shlex
 import click
 import pytest
 
+from bundle_helpers import command_here
 from helpers import ROOT, command, python
 from tuning_helpers import own_logs  # noqa: F401
 from tvmops.cli import main
@@ -60,7 +61,7 @@ def test_the_first_example_of_tuning(tmp_path, monkeypatch):
 def test_the_first_example_of_bundles(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (build, inspect), (*_, (setting, *_)) = shell_blocks("bundles")[:2]
-    command(*build[1:], "label_smooth", "--dtype", "float32")
+    command_here(*build[1:], "label_smooth", "--dtype", "float32")
     assert "match their checksums" in command(*inspect[1:])
     settings = dict([setting.split("=")], TVMOPS_JIT=0, TVMOPS_CACHE_DIR="none")
     assert python(TRAIN, **settings).stdout == "9.0\n"

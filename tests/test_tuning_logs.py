@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tvmops
+from bundle_helpers import command_here, reordered
 from helpers import ROOT, command, loading, python
 from tuning_helpers import KERNEL, own_logs, record, write  # noqa: F401
 from tvmops import ops
@@ -100,7 +101,7 @@ def test_a_warm_process_takes_tuned_knobs_without_the_compiler():
 
 def test_a_bundle_holds_tuned_knobs(tmp_path):
     write(tuned.own_log(), record(ONE, model="The machine that it is for"))
-    command("compile", "label_smooth", "--dtype", "float32", "--arch", "native", "-o", tmp_path / "b")
+    command_here("compile", "label_smooth", "--dtype", "float32", "--arch", "native", "-o", tmp_path / "b")
     tuned_choice, default = manifest.read(tmp_path / "b").kernels[host.architectures()[-1]][KERNEL]
     assert (tuned_choice.bucket, tuned_choice.knobs, default.knobs) == ((("product", 2**16, 2**21),), ONE, {})
     program = "import numpy as n, tvmops; print({*map(float, tvmops.label_smooth_grad(n.full(99_999, 10, 'f')))})"
@@ -121,6 +122,56 @@ def test_show_merge_and_prune(tmp_path):
     tuned.own_log().write_text(f"# Mine\n{newer}\n{trials[0].line()[:-30]}\n{tuned.own_log().read_text()}")
     assert "Kept 2 records and dropped 3" in command("logs", "prune")
     assert tuned.own_log().read_text().splitlines()[:3] == ["# Mine", newer, trials[2].line()]
+
+
+def test_a_record_is_the_same_with_its_keys_in_another_order(tmp_path):
+    sizes, call = {"rows": 8, "depth": 30, "columns": 200}, {"call": "mul", "x": "float32[8, 30]", "p": 2.0}
+    found = [record(ONE | {"map_depth": 8}, outcome)._replace(workload=call) for outcome in ("ok", "adopted")]
+    found.append(record({}, "ok")._replace(kernel="mul.forward.general.float32", sizes=sizes))
+    lines = [json.dumps(reordered(json.loads(one.line().replace("2.0}", "2}")))) for one in found]
+    plain, other = write(tmp_path / "a", *found), write(tmp_path / "b", *lines)
+    shown = command("logs", "show", plain).partition("From")[0]
+    assert "8×30×200" in shown
+    assert command("logs", "show", other).partition("From")[0] == shown
+    assert command("logs", "show", other, plain).partition("From")[0] == shown
+    assert "Added 3 records" in command("logs", "merge", plain, other)
+    assert "Added 0 records" in command("logs", "merge", other, "-o", plain)
+    both = write(tmp_path / "both", *found, *found, lines[0][:-20], *lines)
+    assert "Kept 1 records and dropped 9" in command("logs", "prune", both)
+    assert both.read_text() == f"{lines[1]}\n"
+
+
+UNREADABLE = {
+    "missing": (None, "No such file|does not exist"),
+    "spread": (json.dumps(json.loads(record(ONE).line()), indent=1), "whole on a line of its own"),
+    "newer": (record(ONE).line().replace('"format": 1', '"format": 2'), "upgrade tvmops"),
+    "other": ("import torch", "something other than tuning records"),
+}
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_a_log_that_cannot_be_read_stops_a_command_but_not_a_call(tmp_path, monkeypatch, kind):
+    (text, cause), log = UNREADABLE[kind], tmp_path / "log"
+    if text:
+        write(log, text)
+    monkeypatch.chdir(tmp_path)
+    for action in ("show", "merge", "prune"):
+        assert re.search(f"Error: {log}.*({cause})", command("logs", action, log, status=1))
+    monkeypatch.setenv("TVMOPS_TUNING_LOGS", str(log))
+    monkeypatch.setattr("tvmops.cli.doctor._trial", str)
+    monkeypatch.setattr("tvmops.cli.doctor._compiler", str)
+    export = "tune label_smooth --export batch.zip --arch native"
+    for arguments in ("compile -o b", "verify", "bench", "tune label_smooth", export, "logs show", "doctor"):
+        assert re.search(f"{log}.*({cause})", command(*arguments.split(), status=1)), arguments
+    with pytest.warns(RuntimeWarning, match=f"goes on without a tuning log: .*({cause})"):
+        assert knobs_at() == {}
+    assert [path.name for path in tmp_path.iterdir()] == ["log"] * bool(text)
+
+
+def test_a_log_whose_only_record_is_torn_can_be_added_to_but_not_read(tmp_path):
+    torn, whole = write(tmp_path / "torn", record(ONE).line()[:-30]), write(tmp_path / "whole", record(ONE))
+    assert "holds no record that can be read" in command("logs", "merge", torn, status=1)
+    assert "Added 1 records" in command("logs", "merge", whole, "-o", torn)
 
 
 @pytest.mark.parametrize("arguments", ["logs prune", "logs merge LOG -o", "tune label_smooth --log", "logs show"])

@@ -3,12 +3,14 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from bundle_helpers import command_here, reordered
 from helpers import ROOT, command, python
 from tvmops.evaluation import replay
 from tvmops.frameworks.recording import SIMILAR_SHAPES
-from tvmops.runtime import host, manifest, workloads
+from tvmops.runtime import host, manifest, places, workloads
 from tvmops.runtime.workloads import Shaped, Workload
 
 TRAINING = """
@@ -37,9 +39,9 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
         {"format": 1, "call": "p_norm", "x": "float16[2, 3, 4]", "p": "inf", "axis": [0, 2], "gradient": False},
         {"format": 1, "call": "clip_by_global_norm_", "arrays": ["float32[7, 5]"], "max_norm": 1e9, "gradient": False},
     ]
-    command("compile", "--workloads", calls, "--arch", host.architectures()[-1], "-o", bundle)
+    command_here("compile", "--workloads", calls, "--arch", host.architectures()[-1], "-o", bundle)
     (held,) = manifest.read(bundle).kernels.values()
-    assert set(held) == {
+    assert {name for name in held if not name.startswith("layout.")} == {
         "mul.forward.general.bfloat16",
         *(f"sigmoid_focal_loss.{step}.class-plain-square.float32" for step in ("forward", "gradient", "both")),
         "sigmoid_focal_loss.rescale.general.float32",
@@ -63,6 +65,50 @@ def test_many_processes_record_each_call_once(tmp_path):
     assert len(calls.read_text().splitlines()) == 2 + len(recorded)
     rows = sorted(workload.arguments["x"].shape[0] for workload in recorded)
     assert rows == [row for row in range(1, 300) if row - (1 << row.bit_length() - 1) < SIMILAR_SHAPES]
+
+
+def test_a_call_is_not_recorded_again_however_its_line_was_saved(tmp_path):
+    program, calls = "import tvmops; tvmops.p_norm([1.0], 2.0, axis=0)", tmp_path / "calls.jsonl"
+    python(program, TVMOPS_RECORD=calls)
+    edited = json.dumps(reordered(json.loads(calls.read_text()) | {"p": 2, "calls": 12}), separators=(",", ":"))
+    calls.write_bytes(before := f"{edited}\r\n".encode())
+    python(program, TVMOPS_RECORD=calls)
+    assert calls.read_bytes() == before
+
+
+@pytest.mark.skipif(host.family(host.architectures()[0]) != "x86-64", reason="the bundle is for x86-64")
+def test_recording_needs_no_kernel_that_an_older_bundle_lacks(tmp_path):
+    program = "import numpy as np, tvmops; print(tvmops.label_smooth_grad(np.ones((999, 999), 'f')[::2, ::2]).shape)"
+    settings = {"TVMOPS_BUNDLE": ROOT / "tests/fixtures/0.1.0/bundle", "TVMOPS_JIT": 0, "TVMOPS_CACHE_DIR": tmp_path}
+    assert python(program, TVMOPS_RECORD=tmp_path / "calls", **settings).stdout == "(500, 500)\n"
+
+
+def test_the_order_of_keys_changes_neither_a_workload_nor_its_values(tmp_path):
+    fields = {"call": "mul", "x": "float32[2, 3]", "y": "float32[3, 4]"}
+    (tmp_path / "w").write_text(f"{json.dumps(fields)}\n{json.dumps(reordered(fields))}")
+    assert len(workloads.read(tmp_path / "w")) == 1
+
+    def values(given):
+        random = np.random.default_rng(0)
+        made = replay.Replay(Workload.from_fields(given), places.HOST, lambda _, array: random.random(array.shape))
+        return made.values["x"].tolist()
+
+    assert values(reordered(fields)) == values(fields)
+
+
+@pytest.mark.parametrize("action", ["compile -o bundle", "tune"])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--dtype float16", "w: no workload is in float16; they are in float32, float64\n"),
+        ("p_norm --dtype float64", "w: no workload of p_norm is in float64; they are in float32\n"),
+        ("normalize", "w: no workload calls normalize; they call label_smooth, p_norm\n"),
+    ],
+)
+def test_a_choice_that_leaves_no_workload_is_named(tmp_path, monkeypatch, action, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "w").write_text('{"call": "p_norm", "x": "float32[3]"}\n{"call": "label_smooth", "x": "float64[3]"}')
+    assert command(*action.split(), "--workloads", "w", *arguments.split(), status=1) == f"Error: {cause}"
 
 
 @pytest.mark.parametrize(("name", "cause"), [("train.py", "something other than workloads"), (".", "Is a directory")])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tvmops
@@ -25,14 +25,39 @@ def _object(spec: KernelSpec) -> bytes:
     return source.encode() + b"\0" + kernels
 
 
+def _place(spec: KernelSpec) -> tuple[str, str]:
+    """The name and the suffix of a kernel in the cache."""
+    return (f"{spec.name}.object", ".bin") if spec.target == "llvm" else (spec.name, artifact.SUFFIX)
+
+
 def compile_kernel(spec: KernelSpec) -> bytes:
     """A GPU kernel's artifact, or a CPU kernel's C source and object file with a null between them.
 
     It goes through the cache, so a build that was interrupted goes on where it stopped.
     """
-    if spec.target == "llvm":
-        return cache.fetch(f"{spec.name}.object", spec, lambda: _object(spec), Path.read_bytes, ".bin")
-    return cache.fetch(spec.name, spec, lambda: artifact.build(spec), Path.read_bytes, artifact.SUFFIX)
+    (name, suffix), build = _place(spec), _object if spec.target == "llvm" else artifact.build
+    return cache.fetch(name, spec, lambda: build(spec), Path.read_bytes, suffix)
+
+
+def cached_kernel(spec: KernelSpec) -> bytes | None:
+    """What `compile_kernel` gives, if the cache has it."""
+    name, suffix = _place(spec)
+    return cache.find(name, spec, Path.read_bytes, suffix)
+
+
+def _link_flags(exports: Sequence[str], listing: Path) -> list[str]:
+    """Flags that hide every symbol but `exports`, which they read from `listing`.
+
+    TVM's objects define helpers such as ``__truncsfhf2``, which would else replace those of the program's own libgcc.
+    """
+    if platform.system() == "Darwin":
+        listing.write_text("".join(f"_{name}\n" for name in exports))
+        flags = ["-install_name", f"@rpath/{LIBRARY}", "-exported_symbols_list", str(listing)]
+    else:
+        listing.write_text(f"{{ global: {' '.join(f'{name};' for name in exports)} local: *; }};\n")
+        # The library's threads outlive a call, so dlclose must leave its code in place.
+        flags = ["-soname", LIBRARY, "-z", "nodelete", "-Bsymbolic", "--version-script", str(listing)]
+    return [word for flag in flags for word in ("-Xlinker", flag)]
 
 
 def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, bytes], header: str) -> bytes:
@@ -42,13 +67,13 @@ def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, byte
     own = {arch: kernels for arch, kernels in contents.items() if host.family(arch) == family}
     parts = {prefix(spec): code.split(b"\0", 1) for spec, code in compiled.items() if spec.arch in own}
     plans = entry.PREAMBLE + "".join(source.decode() for source, _ in parts.values())
-    files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()}
+    launcher = llvm.LAUNCHER_SOURCE.read_text()
+    files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": launcher}
     files["library.c"] = c_library.source(own, plans)
     files |= {f"{name}.o": kernels for name, (_, kernels) in parts.items()}
-    # The library's threads outlive a call, so dlclose must leave its code in place.
-    on_linux = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,nodelete"]
-    flags = [f"-Wl,-install_name,@rpath/{LIBRARY}"] if platform.system() == "Darwin" else on_linux
-    return toolchain.link(files, family, portable=True, flags=flags)
+    with cache.scratch() as folder:
+        flags = _link_flags(c_library.exports(own, header, launcher), folder / "exports")
+        return toolchain.link(files, family, portable=True, flags=flags)
 
 
 def _for_cpus(contents: Contents, compiled: Mapping[KernelSpec, bytes]) -> dict[str, bytes]:

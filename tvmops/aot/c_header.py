@@ -39,12 +39,12 @@ def _interval(low: float, high: float) -> str:
 def _comment(function: Function) -> list[str]:
     lines = []
     for param in function.entry.params:
-        found = [uses[param.name] for uses in map(interface.uses, function.variants) if param.name in uses]
+        found = [uses[param.name] for uses in map(interface.uses, function.built) if param.name in uses]
         if found:
             shapes = " or ".join(dict.fromkeys(f"[{', '.join(use.axes) or 1}]" for use in found))
             role = ("written" if found[0].written else "read") + ("" if found[0].required else " unless NULL")
             lines.append(f"{param.name}: {'broadcast to ' * (param.kind is Kind.OPERAND)}{shapes}, {role}")
-    for form in function.variants:
+    for form in function.built:
         limits = (
             f"{name} {' or '.join(_interval(*interval) for interval in intervals)}"
             for name, intervals in form.entry.domain(form.precision, form.variant).items()

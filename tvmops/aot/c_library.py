@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -97,6 +98,13 @@ def _function(function: Function, kernels: Contents) -> str:
         workspace=workspace,
         arguments=", ".join(param.name for param in params),
     )
+
+
+def exports(kernels: Contents, header: str, launcher: str) -> list[str]:
+    """The library's symbols: the functions of its `header`, and those that Python's loader calls."""
+    declared = re.findall(r"^(?!static)\w[\w *]*\b(tvmops_\w+)\(", f"{header}\n{launcher}", re.MULTILINE)
+    specs = (spec for forms in kernels.values() for choices in forms.values() for _, spec in choices)
+    return list(dict.fromkeys([*declared, *(f"{prefix(spec)}_run" for spec in specs)]))
 
 
 def source(kernels: Contents, plans: str) -> str:

@@ -5,10 +5,16 @@
 //
 // A function's last argument is its workspace: at least the bytes that its *_workspace companion returns for the same
 // arguments, aligned to 8, or NULL to have it allocated. A companion that returns less than 0 returns a status.
+//
+// Above each function are its arrays, and the scalars that each of its kernels in this bundle takes.
 #ifndef TVMOPS_H
 #define TVMOPS_H
 
+#include <stddef.h>
 #include <stdint.h>
+
+// The release of tvmops that wrote this header.
+#define TVMOPS_VERSION "$version"
 
 #ifdef __cplusplus
 extern "C" {
@@ -23,6 +29,9 @@ enum tvmops_status {
   TVMOPS_NOT_BUILT = -3,
   TVMOPS_WRONG_CPU = -4
 };
+
+// The release of tvmops that built the library, to compare with TVMOPS_VERSION.
+const char *tvmops_version(void);
 
 // A sentence that explains a status.
 const char *tvmops_status_text(int32_t status);
@@ -49,7 +58,7 @@ typedef struct {
 
 // The same value everywhere.
 static inline tvmops_operand tvmops_constant(double value) {
-  tvmops_operand operand = {0, TVMOPS_CONSTANT, value, 1, 1, 1, 1};
+  tvmops_operand operand = {NULL, TVMOPS_CONSTANT, value, 1, 1, 1, 1};
   return operand;
 }
 

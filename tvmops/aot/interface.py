@@ -58,10 +58,12 @@ class Function(NamedTuple):
     entry: Entry
     dtype: str
     precision: str
+    #: Those of `variants` that the library holds.
+    built: tuple[Form, ...]
 
     @property
     def variants(self) -> list[Form]:
-        return [form for form in self.entry.forms("llvm") if form[:3] == self]
+        return [form for form in self.entry.forms("llvm") if form[:3] == self[:3]]
 
     @property
     def name(self) -> str:
@@ -70,4 +72,8 @@ class Function(NamedTuple):
 
 def functions(forms: Iterable[Form]) -> list[Function]:
     """The functions that run these kernels. Those of a shared entry have none, as only Python's loader calls them."""
-    return list(dict.fromkeys(Function(*form[:3]) for form in forms if not form.entry.is_shared))
+    built = dict.fromkeys(form for form in forms if not form.entry.is_shared)
+    return [
+        Function(*key, tuple(form for form in key[0].forms("llvm") if form in built and form[:3] == key))
+        for key in dict.fromkeys(form[:3] for form in built)
+    ]

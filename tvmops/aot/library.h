@@ -57,6 +57,8 @@ static int best_architecture(void) {
   return known;
 }
 
+const char *tvmops_version(void) { return TVMOPS_VERSION; }
+
 const char *tvmops_architecture(void) { return best_architecture() < 0 ? NULL : names[best_architecture()]; }
 
 static atomic_int thread_count;

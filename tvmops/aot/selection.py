@@ -12,7 +12,7 @@ from tvmops.frameworks import copying
 from tvmops.runtime import buckets, host, tuned
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.spec import Form, KernelSpec
-from tvmops.runtime.workloads import Workload, none_selected
+from tvmops.runtime.workloads import Workload
 
 _DEFAULTS = {
     "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4"),
@@ -84,7 +84,7 @@ def for_workloads(
         for form, sizes in replay.rehearse_every_way(workload, target):
             found.setdefault(form, []).append(dict(sizes))
     if not found:
-        raise none_selected(workloads, operators, types)
+        raise replay.none_selected(workloads, operators, types, target)
     return {form: found.get(form) for form in _with_shared(found, target)}
 
 

@@ -1,37 +1,11 @@
 """The ``tvmops`` command."""
 
-from __future__ import annotations
+import importlib.util
 
-import warnings
-from typing import Any
+# An install of the runtime alone has the command's script, and not its packages.
+if _missing := [name for name in ("click", "rich", "threadpoolctl") if not importlib.util.find_spec(name)]:
+    raise SystemExit(f"Error: the tvmops command needs further packages; run: pip install {' '.join(_missing)}")
 
-import click
+from tvmops.cli.group import main
 
-import tvmops
-from tvmops.cli import bench, cache, compile, doctor, farm, inspect, listing, logs, measure, show, tune, verify
-
-
-class _Group(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
-                return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (tvmops.Error, OSError) as error:
-            raise click.ClickException(str(error)) from error
-
-
-@click.group(
-    cls=_Group,
-    commands=[
-        *(m.command for m in (listing, verify, bench, compile, inspect, tune, measure, logs, show, cache, doctor)),
-        farm.tracker,
-        farm.worker,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-@click.version_option(tvmops.__version__, prog_name="tvmops")
-def main() -> None:
-    """Fast, exact training operators, compiled by TVM."""
+__all__ = ["main"]

@@ -23,7 +23,8 @@ def command() -> None:
 @command.command("dir")
 def directory() -> None:
     """Print the cache's folder."""
-    click.echo(cache.directory())
+    # As bytes, so that a script gets the true name in any locale.
+    click.echo(bytes(cache.directory()))
 
 
 @command.command("list")

@@ -19,8 +19,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tvmops import dtypes, ops
-from tvmops.runtime import jsonl
+from tvmops.runtime import jsonl, paths
 from tvmops.runtime.spec import TARGETS
+from tvmops.tuning import files
 
 T = TypeVar("T")
 #: Of progress, where it goes to a file.
@@ -58,10 +59,9 @@ workloads_option = click.option(
 
 def check_writable(path: Path) -> None:
     """Refuse a file that cannot be written."""
-    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise click.UsageError(
-            f"cannot write {path}: it is read-only, or {path.parent} is no folder that can be written"
-        )
+    fault = files.folder_fault(path) if not path.exists() else "" if os.access(path, os.W_OK) else "it is read-only"
+    if fault:
+        raise click.UsageError(f"cannot write {path}: {fault}")
 
 
 def check_plot(path: Path) -> None:
@@ -82,7 +82,7 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int 
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
 
 
-def _follow_parent() -> None:
+def _follow_parent(origins: Mapping[str, Sequence[str]]) -> None:
     """Ctrl-C is the parent's to handle: it ends the workers, which print nothing. They also end if it is killed."""
 
     def watch() -> None:
@@ -90,6 +90,7 @@ def _follow_parent() -> None:
             parent.join()
             os._exit(1)
 
+    paths.inherit(origins)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
@@ -97,14 +98,16 @@ def _follow_parent() -> None:
 @contextlib.contextmanager
 def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent) as pool:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent, (paths.origins(),)) as pool:
         try:
             yield pool
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - others:
                 worker.kill()
             if isinstance(error, BrokenExecutor):
-                raise click.ClickException("a worker process died; the machine may be out of memory") from error
+                raise click.ClickException(
+                    "a worker process died: it crashed, or the machine ran out of memory"
+                ) from error
             raise
 
 

@@ -11,6 +11,7 @@ from tvmops.aot import build, folder, selection
 from tvmops.cli import common
 from tvmops.compiler import toolchain
 from tvmops.runtime import host, jit, workloads
+from tvmops.runtime.spec import KernelSpec
 
 
 def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
@@ -22,6 +23,16 @@ def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
     for arch in archs if target == "llvm" else ():
         toolchain.require(host.family(arch))
     return archs
+
+
+def _compiled(specs: list[KernelSpec]) -> dict[KernelSpec, bytes]:
+    """A worker takes seconds to load the compiler, so none is started for what the cache has."""
+    cached = {spec: code for spec in specs if (code := build.cached_kernel(spec))}
+    missing = [spec for spec in specs if spec not in cached]
+    jobs = {f"{spec.name}{f' {dict(spec.knobs)}' if spec.knobs else ''}": (spec,) for spec in missing}
+    built = common.run_jobs(build.compile_kernel, jobs, min(host.usable_cpus(), 32)) if jobs else ()
+    cached |= zip(missing, built, strict=True)
+    return {spec: cached[spec] for spec in specs}
 
 
 @click.command("compile")
@@ -62,9 +73,7 @@ def command(
         for arch in _architectures(target, arch_names)
     }
     specs = list(dict.fromkeys(spec for forms in contents.values() for each in forms.values() for _, spec in each))
-    jobs = {f"{spec.name}{f' {dict(spec.knobs)}' if spec.knobs else ''}": (spec,) for spec in specs}
-    compiled = dict(zip(specs, common.run_jobs(build.compile_kernel, jobs, min(host.usable_cpus(), 32)), strict=True))
-    files = build.assemble(target, contents, compiled)
+    files = build.assemble(target, contents, _compiled(specs))
     folder.replace(destination, files)
     size = sum(map(len, files.values())) / 1e6
     click.echo(f"Built {len(specs)} kernels for {', '.join(contents)} in {output} ({size:.1f} MB).")

@@ -17,7 +17,7 @@ import click
 import tvmops
 from tvmops.compiler import toolchain
 from tvmops.errors import SetupError
-from tvmops.runtime import bundles, cache, host, jit, pool
+from tvmops.runtime import bundles, cache, host, jit, pool, tuned
 from tvmops.runtime.spec import TARGETS
 
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch", "pyopencl", "cuda-bindings")
@@ -60,6 +60,7 @@ def facts() -> dict[str, str | int]:
 
 
 def _pins() -> str:
+    jit.require_tvm("running without TVMOPS_BUNDLE")
     pins = [text for text in metadata.requires("tvmops") or () if text.startswith("apache-tvm")]
     if any(f"{name}=={_version(name)}" != pin for pin in pins for name in [pin.partition("==")[0]]):
         raise SetupError(f"other versions than those that are known to work; run: pip install {' '.join(pins)}")
@@ -88,9 +89,16 @@ def _bundles() -> str:
     return ", ".join(f"{bundle.folder} ({bundle.manifest.target})" for bundle in bundles.active()) or "none"
 
 
+def _logs() -> str:
+    tuned.require_listed()
+    return ", ".join(map(str, tuned.user_logs())) or "none"
+
+
 def _trial(target: str) -> str:
     # In a process of its own, since a broken installation of TVM or of a driver tends to crash.
-    done = subprocess.run([sys.executable, "-c", _TRIAL, target], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", _TRIAL, target], capture_output=True, text=True, errors="replace", check=False
+    )
     if done.returncode:
         raise SetupError((done.stderr.strip() or f"a trial ended with status {done.returncode}").splitlines()[-1])
     return done.stdout.strip()
@@ -108,7 +116,7 @@ def command(target: str | None) -> None:
     checks: dict[str, Callable[[], str]] = {"settings": _settings, "bundles": _bundles}
     # A machine that runs from bundles alone needs no compiler and no cache.
     if (jit.has_tvm() and jit.is_enabled()) or not os.environ.get("TVMOPS_BUNDLE"):
-        checks |= {"TVM versions": _pins, "cache": _cache} | (
+        checks |= {"TVM versions": _pins, "cache": _cache, "tuning logs": _logs} | (
             {"C compiler": _compiler} if target in (None, "llvm") else {}
         )
     checks |= {f"target {one}": functools.partial(_trial, one) for one in TARGETS if target in (None, one)}
@@ -116,7 +124,7 @@ def command(target: str | None) -> None:
     for name, check in checks.items():
         try:
             click.echo(f"{name:16}{check()}")
-        except (tvmops.Error, metadata.PackageNotFoundError) as error:
+        except (tvmops.Error, ModuleNotFoundError) as error:
             optional = target is None and name in ("target cuda", "target opencl")
             click.echo(f"{name:16}{'not usable' if optional else 'PROBLEM'}: {error}")
             healthy = healthy and optional

@@ -15,12 +15,13 @@ from tvmops.runtime import bundles
 @click.argument("folder", type=click.Path(path_type=Path))
 def command(folder: Path) -> None:
     """Check a bundle's files, and list its kernels. None of its code is run."""
+    folder = folder.expanduser()
     bundle = bundles.Bundle(folder)
     described = bundle.manifest
     size = sum((folder / name).stat().st_size for name in described.files) / 1e6
     click.echo(f"A bundle for {described.target}, built by tvmops {described.tvmops}.")
     click.echo(f"Its {len(described.files)} files ({size:.1f} MB) match their checksums.")
-    click.echo(f"Architectures: {', '.join(described.kernels)}.")
+    click.echo(f"Architectures: {', '.join(sorted(described.kernels))}.")
     if described.target == "llvm":
         try:
             click.echo(f"This machine uses {bundle.best_for_cpu()}.")
@@ -34,5 +35,5 @@ def command(folder: Path) -> None:
             types.setdefault((entry, variant), {})[dtype] = None
             tuned[entry, variant] = tuned.get((entry, variant), 0) + len(choices) - 1
     click.echo()
-    rows = [(*key, ", ".join(names), str(tuned[key] or "")) for key, names in types.items()]
+    rows = sorted((*key, ", ".join(sorted(names)), str(tuned[key] or "")) for key, names in types.items())
     common.show_table(("entry", "variant", "types", "tuned buckets"), rows, left=3)

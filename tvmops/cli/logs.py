@@ -54,7 +54,7 @@ def show(files: tuple[Path, ...], plot_file: Path | None) -> None:
         common.check_plot(plot_file)
     paths = list(files) or [*tuned.user_logs(), *tuned.shipped_logs()]
     devices: dict[records.Identity, dict[object, list[Record]]] = {}
-    for record in logbook.read_logs(paths):
+    for record in records.distinct(records.read(paths)):
         devices.setdefault(record.device, {}).setdefault((record.kernel, record.bucket), []).append(record)
     searches = {}
     for device, groups in devices.items():

@@ -107,7 +107,9 @@ class Replay:
     def __init__(self, workload: Workload, place: Place, make: Callable[[str, Shaped], Values | None]) -> None:
         self._place, self._make = place, make
         self.operator, self.function = resolve(workload)
-        made = {name: self._made(name, value) for name, value in workload.arguments.items()}
+        # In the order of the parameters, so that random values do not depend on that of a file's keys.
+        names = [name for name in inspect.signature(self.function).parameters if name in workload.arguments]
+        made = {name: self._made(name, workload.arguments[name]) for name in names}
         #: The arguments, and after a run the upstream gradient, as NumPy arrays.
         self.values = {n: value for n, value in made.items() if value is not None or workload.arguments[n] is None}
         self._arguments = {name: each(self._put, value) for name, value in self.values.items()}
@@ -209,15 +211,30 @@ def rehearse_every_way(workload: Workload, target: str) -> list[Launched]:
         under_tracer.reset(token)
 
 
+def _types(workload: Workload, target: str) -> set[str]:
+    """The type that a workload is in, if it launches a kernel. Kernels of wider types may take part in a call."""
+    found = {form.dtype for form, _ in rehearse(workload, target) if not form.entry.is_shared}
+    return {dtype for dtype in found if dtypes.ITEMSIZE[dtype] == min(map(dtypes.ITEMSIZE.__getitem__, found))}
+
+
 def select(
     workloads: Sequence[Workload], operators: Sequence[str], types: Sequence[str], target: str
 ) -> list[Workload]:
     """The workloads that call one of these operators on one of these types."""
+    return [one for one in workloads if _types(one, target) & set(types) and resolve(one)[0].name in operators]
 
-    def is_wanted(workload: Workload) -> bool:
-        # Kernels of wider types may take part in a call.
-        found = {form.dtype for form, _ in rehearse(workload, target) if not form.entry.is_shared}
-        narrowest = {dtype for dtype in found if dtypes.ITEMSIZE[dtype] == min(map(dtypes.ITEMSIZE.__getitem__, found))}
-        return resolve(workload)[0].name in operators and not narrowest.isdisjoint(types)
 
-    return list(filter(is_wanted, workloads))
+def none_selected(
+    workloads: Sequence[Workload], operators: Sequence[str], types: Sequence[str], target: str
+) -> BadValueError:
+    """The error for workloads from files, of which none gives a kernel of these operators and types any work."""
+    files = ", ".join(dict.fromkeys(workload.origin.rpartition(":")[0] for workload in workloads))
+    called = sorted({resolve(workload)[0].name for workload in workloads})
+    if set(called).isdisjoint(operators):
+        return BadValueError(f"{files}: no workload calls {' or '.join(operators)}; they call {', '.join(called)}")
+    present = {dtype for one in workloads if resolve(one)[0].name in operators for dtype in _types(one, target)}
+    which = "" if set(called) <= set(operators) else f" of {' or '.join(name for name in called if name in operators)}"
+    if present and present.isdisjoint(types):
+        are = ", ".join(sorted(present))
+        return BadValueError(f"{files}: no workload{which} is in {' or '.join(types)}; they are in {are}")
+    return BadValueError(f"{files}: the workloads{which} have only empty arrays; expected some elements")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import inspect
 import math
@@ -16,9 +17,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from tvmops import dtypes, frameworks
 from tvmops.errors import BadValueError
+from tvmops.frameworks import watching
 from tvmops.frameworks.array import Array, row_major
-from tvmops.runtime import jsonl, kernels
-from tvmops.runtime.spec import Form, Kernel
+from tvmops.runtime import jsonl, kernels, paths
+from tvmops.runtime.spec import Form
 from tvmops.runtime.workloads import ARRAY, LIST, Several, Shaped, Workload
 
 P = ParamSpec("P")
@@ -79,6 +81,15 @@ def _is_new(function: Callable[..., Any], workload: Workload, forms: frozenset[F
     return True
 
 
+@functools.cache
+def _call_on(line: str) -> str | None:
+    """What identifies the call on a line, whatever count a user has given it."""
+    try:
+        return dataclasses.replace(Workload.from_fields(jsonl.parse(line)), calls=1).key()
+    except BadValueError:
+        return None
+
+
 def _add(path: Path, line: str) -> None:
     try:
         # One line beyond the reader's limits would make it refuse the whole file.
@@ -92,7 +103,7 @@ def _add(path: Path, line: str) -> None:
             present = [text for _, text in jsonl.lines(path)]
             if present and '"call"' not in present[0].lower():
                 raise BadValueError("it holds something other than workloads")
-            if line not in present:
+            if _call_on(line) not in map(_call_on, present):
                 jsonl.append(file, line)
     except (OSError, BadValueError) as error:
         if path not in _unwritable:
@@ -102,24 +113,19 @@ def _add(path: Path, line: str) -> None:
 
 def recorded(function: Callable[P, T]) -> Callable[P, T]:
     """`function`, which records its calls if ``TVMOPS_RECORD`` is set now. Otherwise calls pay nothing."""
-    if not (chosen := os.environ.get("TVMOPS_RECORD", "").strip()):
+    if not (path := paths.one("TVMOPS_RECORD", os.environ.get("TVMOPS_RECORD", ""))):
         return function
-    path, signature = Path(chosen).expanduser().absolute(), inspect.signature(function)
+    signature = inspect.signature(function)
 
     def watched(*arguments: P.args, **options: P.kwargs) -> T:
         forms: set[Form] = set()
-
-        def note(form: Form, device: kernels.Device) -> Kernel:
-            forms.add(form)
-            return kernels.usual(form, device)
-
-        kernels.interceptor.set(note)
         frameworks.conversions.set({})
         try:
             bound = signature.bind(*arguments, **options)
         except TypeError:
             return function(*arguments, **options)
-        result = function(*bound.args, **bound.kwargs)
+        with watching.launches(lambda form, _: forms.add(form)):
+            result = function(*bound.args, **bound.kwargs)
         workload = describe(function, bound.arguments)
         if _is_new(function, workload, frozenset(forms)):
             _add(path, workload.line())

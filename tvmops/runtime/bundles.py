@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import io
 import os
 import platform
 import stat
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from tvmops.errors import BadTypeError, BadValueError, SetupError
-from tvmops.runtime import host, manifest
+from tvmops.runtime import host, jsonl, manifest, paths
 from tvmops.runtime.buckets import PRODUCT, Bucket
 from tvmops.runtime.spec import Form
 
@@ -26,6 +27,13 @@ class Code(Protocol):
 
     def function(self) -> tuple[Callable[[bytes], int], ctypes.CDLL]:
         """For a CPU: the function that runs its plan, and a library with the launcher for it."""
+
+
+def _checksum(path: Path, file: io.BufferedReader) -> str:
+    """A header is text, and git or an editor may have changed its line endings."""
+    if path.suffix == ".h":
+        return hashlib.sha256(jsonl.read_text(path, manifest.LARGEST).encode()).hexdigest()
+    return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Bundle:
@@ -47,7 +55,7 @@ class Bundle:
             file = path.open("rb")
         except OSError as error:
             raise BadValueError(f"{path} cannot be read ({error.strerror}), and its bundle needs it") from None
-        if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files.get(name):
+        if _checksum(path, file) != self.manifest.files.get(name):
             file.close()
             raise BadValueError(f"{path} is truncated or altered, as it does not match the checksum in its manifest")
         file.seek(0)
@@ -64,6 +72,14 @@ class Bundle:
                 f"build it again with --arch {runs[0]}"
             )
         return arch
+
+    def choices(self, form: Form, arch: str) -> list[tuple[Bucket, Code]]:
+        """The code of each bucket of a kernel. There is none if the bundle lacks it, or has another signature."""
+        choices = self.manifest.kernels.get(arch, {}).get(form.name, []) if _fits(self, form) else []
+        if not {each.size for choice in choices for each in choice.bucket} <= {PRODUCT, *form.entry.sizes}:
+            path = self.folder / manifest.NAME
+            raise BadValueError(f"{path}: a bucket of {form.name} names a size that the kernel lacks")
+        return [(choice.bucket, _Bundled(self, choice)) for choice in choices]
 
     def link(self) -> None:
         """Load an llvm bundle's library, which then outlasts any change to the folder."""
@@ -97,7 +113,8 @@ class _Bundled(NamedTuple):
             raise BadValueError(f"{path} lacks {self.choice.symbol!r}, which its manifest names") from None
 
 
-def _load(path: str | os.PathLike[str]) -> Bundle:
+def load(path: str | os.PathLike[str]) -> Bundle:
+    """The bundle at `path`, ready to run. Calls do not take kernels from it until it is added."""
     bundle = Bundle(Path(path).expanduser().absolute())
     if bundle.manifest.target == "llvm":
         bundle.link()
@@ -108,9 +125,9 @@ _added: list[Bundle] = []
 
 
 @functools.cache
-def _named(paths: str) -> list[Bundle]:
+def _named(folders: tuple[Path, ...]) -> list[Bundle]:
     try:
-        return [_load(path.strip()) for path in paths.split(os.pathsep) if path.strip()]
+        return [*map(load, folders)]
     except (BadValueError, SetupError) as error:
         raise type(error)(f"TVMOPS_BUNDLE: {error}") from None
 
@@ -119,13 +136,13 @@ def add(path: str | os.PathLike[str]) -> None:
     """Put a bundle ahead of the others. It replaces an earlier one from the same folder."""
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(f"load_bundle: path is {type(path).__name__} {path!r:.40}; expected the name of a folder")
-    bundle = _load(path)
+    bundle = load(path)
     _added[:] = [bundle, *(other for other in _added if other.folder != bundle.folder)]
 
 
 def active() -> list[Bundle]:
     """Those from `add`, and then those that ``TVMOPS_BUNDLE`` lists."""
-    return [*_added, *_named(os.environ.get("TVMOPS_BUNDLE", ""))]
+    return [*_added, *_named(paths.several("TVMOPS_BUNDLE", os.environ.get("TVMOPS_BUNDLE", "")))]
 
 
 def _fits(bundle: Bundle, form: Form) -> bool:
@@ -135,13 +152,9 @@ def _fits(bundle: Bundle, form: Form) -> bool:
 def find(form: Form, target: str, archs: Sequence[str]) -> list[tuple[Bucket, Code]]:
     """The choices of the first bundle that has the kernel for one of `archs`, for the best of those."""
     for bundle in active():
-        if bundle.manifest.target == target and _fits(bundle, form):
-            for arch in archs:
-                if choices := bundle.manifest.kernels.get(arch, {}).get(form.name):
-                    if not {each.size for choice in choices for each in choice.bucket} <= {PRODUCT, *form.entry.sizes}:
-                        path = bundle.folder / manifest.NAME
-                        raise BadValueError(f"{path}: a bucket of {form.name} names a size that the kernel lacks")
-                    return [(choice.bucket, _Bundled(bundle, choice)) for choice in choices]
+        for arch in archs if bundle.manifest.target == target else ():
+            if choices := bundle.choices(form, arch):
+                return choices
     return []
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tvmops.errors import SetupError
+from tvmops.runtime import paths
 
 T = TypeVar("T")
 
@@ -46,8 +47,8 @@ class Stored(NamedTuple):
 
 def directory() -> Path:
     """The cache's folder, which may not exist yet."""
-    if chosen := os.environ.get("TVMOPS_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+    if chosen := paths.one("TVMOPS_CACHE_DIR", os.environ.get("TVMOPS_CACHE_DIR", "")):
+        return chosen
     import platformdirs
 
     return platformdirs.user_cache_path("tvmops", appauthor=False)

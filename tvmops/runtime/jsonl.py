@@ -104,6 +104,15 @@ def loads(text: str, lower_keys: bool = False) -> Any:
     raise BadValueError(f"its brackets are nested too deeply; expected at most {DEEPEST} levels")
 
 
+def canonical(value: Any) -> str:
+    """One text for all ways to write a value: with its keys in any order, and with 2 for 2.0 as jq has it."""
+
+    def number(text: str) -> float:
+        return int(parsed) if (parsed := float(text)).is_integer() else parsed
+
+    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)
+
+
 def _advice(text: str, error: json.JSONDecodeError) -> str:
     if text in ("{", "[") or text.startswith("[{"):
         return "expected each object whole on a line of its own, and no list around them"

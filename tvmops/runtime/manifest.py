@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -126,12 +126,27 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     )
 
 
+def _locate(folder: Path) -> Path:
+    """The manifest's file."""
+    path = folder / NAME
+    try:
+        if not stat.S_ISDIR(folder.stat().st_mode):
+            hint = "the folder that holds it" if folder.name == NAME else "the folder that tvmops compile built"
+            raise BadValueError(f"{folder} is a file and not a folder; expected {hint}")
+        if not path.exists():
+            raise BadValueError(f"{folder} is not a bundle: it has no {NAME}")
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadValueError(f"{path} is not a regular file, and its bundle needs it")
+    except FileNotFoundError:
+        raise BadValueError(f"{folder} does not exist; expected the folder of a bundle") from None
+    except OSError as error:
+        raise BadValueError(f"{error.filename} cannot be read: {error.strerror}") from None
+    return path
+
+
 def unchecked(folder: Path) -> dict[str, Any]:
     """The JSON of the manifest in `folder`, of any format."""
-    path = folder / NAME
-    if not os.path.isfile(path):  # noqa: PTH113
-        hint = "; expected the folder that holds it" if folder.name == NAME else ""
-        raise BadValueError(f"{folder} is not a bundle: it has no {NAME}{hint}")
+    path = _locate(folder)
     text = jsonl.read_text(path, LARGEST)
     try:
         fields = jsonl.loads(text)

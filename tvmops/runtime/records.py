@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmops.errors import BadValueError
 from tvmops.runtime import buckets, jsonl
-from tvmops.runtime.spec import TARGETS
+from tvmops.runtime.spec import TARGETS, entry_named
 
 FORMAT = 1
 #: What came of trying a candidate.
@@ -77,6 +78,10 @@ class Record(NamedTuple):
         fields = {"format": FORMAT, **self._asdict(), "device": self.device._asdict()}
         return json.dumps({name: value for name, value in fields.items() if value not in (None, "")})
 
+    def key(self) -> str:
+        """What two records share if they are the same, however they were written."""
+        return jsonl.canonical([self.time, *self[1:]])
+
 
 def _get(fields: dict[str, Any], name: str, kind: type, expected: str) -> Any:
     if type(value := fields.get(name)) is not kind:
@@ -103,6 +108,15 @@ def _integers(fields: dict[str, Any], name: str) -> dict[str, int]:
     return dict(given)
 
 
+def _in_order(kernel: str, sizes: dict[str, int]) -> dict[str, int]:
+    """The sizes in the order of the kernel's parameters, in which they are shown and a search learns from them."""
+    try:
+        order = entry_named(kernel.rsplit(".", 2)[0]).sizes
+    except KeyError:
+        order = ()
+    return {name: sizes[name] for name in (*order, *sorted(sizes)) if name in sizes}
+
+
 def _seconds(fields: dict[str, Any], name: str) -> float | None:
     value = fields.get(name)
     if value is not None and not (type(value) in (int, float) and 1e-12 < value < 1e12):
@@ -127,7 +141,7 @@ def parse(text: str) -> Record:
         date,
         Identity(target, model, arch, _get(device, "threads", int, "a whole number")),
         kernel,
-        sizes,
+        _in_order(kernel, sizes),
         outcome,
         _seconds(fields, "seconds"),
         _seconds(fields, "default_seconds"),
@@ -137,20 +151,43 @@ def parse(text: str) -> Record:
     )
 
 
-def scan(path: Path) -> Iterator[tuple[str, Record | None]]:
-    """Each line with its record, or with None if it is torn or malformed. One warning tells of those."""
+def is_torn(text: str) -> bool:
+    """Whether a line is the beginning of a record, and no more. Its keys may be in any order."""
+    begins = f'{{"format": {FORMAT}, "date"'
+    own_key = rf'\{{\s*("format"\s*:\s*{FORMAT}\s*,\s*)?"({"|".join(Record._fields)})"'
+    return begins.startswith(text) or (bool(re.match(own_key, text)) and text.count("{") > text.count("}"))
+
+
+def scan(path: Path, may_be_torn: bool = False) -> list[tuple[str, Record | None]]:
+    """Each line with its record, or with None if it is torn or malformed. One warning tells of those.
+
+    A file that has only such lines is an error, unless they are all torn and it `may_be_torn`.
+    """
+    scanned: list[tuple[str, Record | None]] = []
     first, count = "", 0
     for place, text in jsonl.lines(path):
         try:
-            yield text, parse(text)
+            scanned.append((text, parse(text)))
         except BadValueError as error:
             first, count = first or f"{place}: {error}", count + 1
-            yield text, None
+            scanned.append((text, None))
+    if count == len(scanned) > 0:
+        all_torn = all(is_torn(text) for text, _ in scanned)
+        if not (all_torn or any('"outcome"' in text.lower() for text, _ in scanned)):
+            raise BadValueError(f"{path} holds something other than tuning records ({first})")
+        if not (all_torn and may_be_torn):
+            raise BadValueError(f"{path} holds no record that can be read: {first}")
     if count:
         others = f", and {count - 1} more" if count > 1 else ""
         warnings.warn(f"tvmops skips a line of a tuning log{others}: {first}", RuntimeWarning, stacklevel=2)
+    return scanned
 
 
 def read(paths: Iterable[Path]) -> list[Record]:
     """The records of some logs, the oldest first."""
     return sorted((record for path in paths for _, record in scan(path) if record), key=lambda record: record.time)
+
+
+def distinct(found: Iterable[Record]) -> list[Record]:
+    """Without repeats. The last of each stays, as that decides between records of one date."""
+    return list({record.key(): record for record in reversed(list(found))}.values())[::-1]

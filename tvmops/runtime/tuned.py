@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.errors import BadValueError
-from tvmops.runtime import jit, records
+from tvmops.runtime import jit, paths, records
 from tvmops.runtime.buckets import Bucket
 from tvmops.runtime.records import Record
 from tvmops.runtime.spec import Form, KernelSpec, Knob, Knobs
@@ -55,9 +55,25 @@ def own_log() -> Path:
 
 
 def _listed() -> list[Path]:
-    paths = [Path(text.strip()) for text in os.environ.get("TVMOPS_TUNING_LOGS", "").split(os.pathsep) if text.strip()]
-    folders = [path.expanduser() for path in paths]
-    return [file for path in folders for file in (sorted(path.glob("*.jsonl")) if path.is_dir() else [path])]
+    """A folder that cannot be listed stays as it is, so that reading it names the cause."""
+    found = []
+    for path in paths.several("TVMOPS_TUNING_LOGS", os.environ.get("TVMOPS_TUNING_LOGS", "")):
+        try:
+            found += sorted(file for file in path.iterdir() if file.name.endswith(".jsonl"))
+        except OSError:
+            found.append(path)
+    return found
+
+
+def require_listed(written: Path | None = None) -> None:
+    """Raise if a log of ``TVMOPS_TUNING_LOGS`` cannot be read at all. The one that is to be `written` may be new."""
+    try:
+        with warnings.catch_warnings():
+            # Whatever goes on to use the logs warns of their bad lines.
+            warnings.simplefilter("ignore")
+            records.read(path for path in _listed() if not (written and path.resolve() == written.resolve()))
+    except BadValueError as error:
+        raise BadValueError(f"TVMOPS_TUNING_LOGS: {error}") from None
 
 
 def user_logs() -> list[Path]:
@@ -71,9 +87,9 @@ def shipped_logs() -> list[Path]:
     return sorted(SHIPPED.glob("*.jsonl"))
 
 
-def _adopted(paths: Iterable[Path]) -> list[Record]:
+def _adopted(logs: Iterable[Path]) -> list[Record]:
     found = []
-    for path in paths:
+    for path in logs:
         try:
             found += [record for record in records.read([path]) if record.outcome == "adopted"]
         except BadValueError as error:

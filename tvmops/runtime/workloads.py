@@ -6,7 +6,6 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,6 +126,10 @@ class Workload:
     def line(self) -> str:
         return json.dumps({"format": FORMAT, **self.fields()})
 
+    def key(self) -> str:
+        """What two workloads share if they are the same, however they were written."""
+        return jsonl.canonical(self.fields())
+
     @staticmethod
     def from_fields(given: dict[str, Any], origin: str = "") -> Workload:
         """Undo `fields`. The errors leave out the place."""
@@ -151,13 +154,7 @@ def read(path: Path) -> list[Workload]:
             workload = Workload.from_fields(jsonl.parse(text), place)
         except BadValueError as error:
             raise BadValueError(f"{place}: {error}") from None
-        found.setdefault(json.dumps(workload.fields(), sort_keys=True), workload)
+        found.setdefault(workload.key(), workload)
     if not found:
         raise BadValueError(f"{path} holds no workload; expected a line for each call")
     return list(found.values())
-
-
-def none_selected(listed: Sequence[Workload], operators: Sequence[str], types: Sequence[str]) -> BadValueError:
-    """The error for workloads from files, of which none launches a kernel of these operators and types."""
-    files = ", ".join(dict.fromkeys(workload.origin.rpartition(":")[0] for workload in listed))
-    return BadValueError(f"{files}: no workload calls {', '.join(operators)} on elements of {', '.join(types)}")

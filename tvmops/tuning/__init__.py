@@ -36,6 +36,7 @@ def tune(
     """
     from tvmops.tuning import setup
 
-    files = () if workloads is None else (Path(workloads),)
+    files = () if workloads is None else (Path(workloads).expanduser(),)
+    log = None if log is None else Path(log).expanduser().absolute()
     wanted = setup.Wanted.checked(operators, dtypes, files, target, trials, seed)
-    return setup.tune(wanted, time_limit, None if log is None else Path(log), tracker, key, progress)
+    return setup.tune(wanted, time_limit, log, tracker, key, progress)

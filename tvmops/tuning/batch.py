@@ -7,7 +7,6 @@ release that built it.
 from __future__ import annotations
 
 import json
-import os
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -35,8 +34,8 @@ def require_batch_or_new(path: Path) -> None:
     """Raise unless a batch can be written to `path` with nothing else lost."""
     if path.exists() and not (zipfile.is_zipfile(path) and zipfile.Path(path, _INDEX).exists()):
         raise BadValueError(f"{path} exists and is not a batch; expected a new file")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise BadValueError(f"cannot write {path}: {path.parent} is not a folder that can be written")
+    if fault := files.folder_fault(path):
+        raise BadValueError(f"cannot write {path}: {fault}")
 
 
 def write(
@@ -52,7 +51,7 @@ def write(
         candidates = [knobs for knobs in supply.propose(task, count, history) if knobs != current]
         listed[task.text()] = {"declared": task.declared, "current": current, "candidates": candidates}
         wanted += [(task.form, knobs) for knobs in (current, *candidates)]
-    workloads = {use.workload.line(): use.workload.fields() for task in tasks for use in task.uses}
+    workloads = {use.workload.key(): use.workload.fields() for task in tasks for use in task.uses}
     index = {"tvmops": tvmops.__version__, "target": device.target, "arch": device.arch, "tasks": listed}
     wanted = list(dict.fromkeys(wanted))
     with files.replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -66,7 +65,7 @@ def write(
 
 
 def _knobs(pairs: list[list[int]]) -> Knobs:
-    return tuple((str(name), value) for name, value in pairs)
+    return tuple(sorted((str(name), value) for name, value in pairs))
 
 
 class Batch:
@@ -80,14 +79,16 @@ class Batch:
             if damaged := self._archive.testzip():
                 raise zipfile.BadZipFile(f"its member {damaged} is damaged")
             index = json.loads(self._archive.read(_INDEX))
-            release, self.target, self.arch, self._listed = (
-                index[key] for key in ("tvmops", "target", "arch", "tasks")
+            release, self.target, self.arch, self._listed, calls = (
+                index[key] for key in ("tvmops", "target", "arch", "tasks", "workloads")
             )
-        except (OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError) as error:
+        except OSError as error:
+            raise BadValueError(f"{path} cannot be read: {error.strerror}") from None
+        except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError) as error:
             raise BadValueError(f"{path} is not a whole batch from tvmops tune --export: {error}") from None
         if release != tvmops.__version__:
             raise BadValueError(f"{path} was built by tvmops {release}; export it again with {tvmops.__version__}")
-        found = tuning_tasks.find(map(Workload.from_fields, index["workloads"]), self.target)
+        found = tuning_tasks.find(map(Workload.from_fields, calls), self.target)
         self.tasks = [task for task in found if task.text() in self._listed]
 
     def declared(self, form: Form) -> tuple[Knob, ...]:

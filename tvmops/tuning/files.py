@@ -10,6 +10,13 @@ from pathlib import Path
 from typing import IO
 
 
+def folder_fault(path: Path) -> str:
+    """Why no file can be made at `path`, or "" if one can."""
+    if not path.parent.is_dir():
+        return f"{path.parent} {'is not a folder' if path.parent.exists() else 'does not exist'}"
+    return "" if os.access(path.parent, os.W_OK) else f"{path.parent} is read-only"
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file, which takes the place and the permissions of `path` if the block ends without an error."""

@@ -28,7 +28,7 @@ def _other_uses(lab: Lab, task: Task) -> list[Use]:
                 workloads.append(Workload.from_fields(record.workload))
     workloads = [*workloads[-_EARLIER_WORKLOADS:], tasks.neighbour(task.uses[0].workload)]
     uses = [*task.uses, *(tasks.use_of(task, workload, lab.stations.identity.target) for workload in workloads)]
-    return list({use.workload.line(): use for use in uses if use}.values())[1:]
+    return list({use.workload.key(): use for use in uses if use}.values())[1:]
 
 
 def _failure(replies: Sequence[Reply]) -> Reply | None:

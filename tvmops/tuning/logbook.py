@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
@@ -19,25 +20,6 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _is_torn(text: str) -> bool:
-    """Whether a line is the beginning of a record, and no more."""
-    begins = f'{{"format": {records.FORMAT}, "date"'
-    return begins.startswith(text) or (text.startswith(begins) and text.count("{") > text.count("}"))
-
-
-def scan_log(path: Path) -> dict[str, Record | None]:
-    """The record of each distinct line. Raises if the file holds something else, which writing to it would damage."""
-    scanned = dict(records.scan(path))
-    if not (any('"outcome"' in text.lower() for text in scanned) or all(map(_is_torn, scanned))):
-        raise BadValueError(f"{path} holds something other than tuning records; expected a log, or a new file")
-    return scanned
-
-
-def read_logs(paths: Iterable[Path]) -> list[Record]:
-    """The records of files that must be logs, the oldest first."""
-    return sorted((record for path in paths for record in scan_log(path).values() if record), key=lambda r: r.time)
-
-
 def open_log(path: Path) -> list[Record]:
     """The records of a log that is about to be written, which is created if need be."""
     try:
@@ -45,7 +27,8 @@ def open_log(path: Path) -> list[Record]:
         path.open("ab").close()
     except OSError as error:
         raise BadValueError(f"{path} cannot be written: {error.strerror}") from error
-    return read_logs([path])
+    found = (record for _, record in records.scan(path, may_be_torn=True) if record)
+    return sorted(records.distinct(found), key=lambda record: record.time)
 
 
 def append(path: Path, lines: Sequence[str]) -> None:
@@ -61,9 +44,9 @@ def merge(sources: Iterable[Path], into: Path) -> int:
     """Append the records that `into` lacks, and count them."""
     found: dict[str, str] = {}
     for source in sources:
-        found |= {record.line(): text for text, record in scan_log(source).items() if record}
-    present = {record.line() for record in open_log(into)}
-    new = [text for line, text in found.items() if line not in present]
+        found |= {record.key(): text for text, record in records.scan(source) if record}
+    present = {record.key() for record in open_log(into)}
+    new = [text for key, text in found.items() if key not in present]
     append(into, new)
     return len(new)
 
@@ -80,22 +63,25 @@ def prune(path: Path, fits: Callable[[Record], bool]) -> tuple[int, int]:
     Torn records go too. Other lines that are not records stay, and so do verdicts that do not fit this release.
     """
     if not path.is_file():
-        raise BadValueError(f"{path} is not a file; expected a tuning log")
+        raise BadValueError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; expected a tuning log")
     with jsonl.locked(path):
-        scanned = scan_log(path)
-        if any(len(text) > jsonl.LONGEST_LINE for text in scanned):
+        scanned = records.scan(path, may_be_torn=True)
+        if any(len(text) > jsonl.LONGEST_LINE for text, _ in scanned):
             raise BadValueError(f"{path} has a line that is too long to be copied; delete that line first")
-        verdicts = {text: r for text, r in scanned.items() if r and r.outcome in records.VERDICTS}
-        fitting = {text: record for text, record in verdicts.items() if fits(record)}
-        best = {id(record) for record in winners(fitting.values())}
-        keep = {text for text, record in verdicts.items() if text not in fitting or id(record) in best}
-        # A lone brace begins a record that an editor has spread over several lines.
-        drop = {text for text, record in scanned.items() if record or (_is_torn(text) and text != "{")} - keep
-        dropped = 0
+        verdicts = records.distinct(r for _, r in scanned if r and r.outcome in records.VERDICTS)
+        fitting = {record.key(): record for record in verdicts if fits(record)}
+        keep = {record.key() for record in verdicts} - set(fitting) | {r.key() for r in winners(fitting.values())}
+        # The line of each record that stays. Of its repeats, that is the last.
+        staying = {key: number for number, (_, r) in enumerate(scanned) if r and (key := r.key()) in keep}
+        drop = {number for number, (_, record) in enumerate(scanned) if record} - set(staying.values())
+        # A record that an editor has spread over several lines begins as a torn one does, and goes on with a key.
+        following = [*(text for text, _ in scanned[1:]), ""]
+        drop |= {
+            n for n, (text, r) in enumerate(scanned) if not r and records.is_torn(text) and following[n][:1] != '"'
+        }
+        numbers = itertools.count()
         with files.replacing(path.resolve()) as file:
             for text in filter(None, jsonl.every_line(path)):
-                if text in drop:
-                    dropped += 1
-                else:
+                if not (jsonl.is_data(text) and next(numbers) in drop):
                     file.write(f"{text}\n".encode())
-    return len(keep), dropped
+    return len(keep), len(drop)

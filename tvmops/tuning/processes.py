@@ -7,6 +7,7 @@ is not there on a device that has only the runtime.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import pickle
 import select
@@ -18,13 +19,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tvmops.errors import Error
+from tvmops.runtime import paths
 
 T = TypeVar("T")
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from tvmops.tuning.processes import serve; serve(sys.argv[1])"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from tvmops.tuning.processes import serve; serve(*sys.argv[1:3])"
 
 
 class CrashError(Error):
@@ -46,7 +49,8 @@ class Worker:
     def start(self) -> subprocess.Popen[bytes]:
         """Start the process, unless it is running."""
         if self._process is None:
-            command = [sys.executable, "-c", _START, str(os.getpid()), *sys.path]
+            folders = (str(Path(paths.AT_IMPORT, folder)) for folder in sys.path)
+            command = [sys.executable, "-c", _START, str(os.getpid()), json.dumps(paths.origins()), *folders]
             environment = {name: value for name, value in os.environ.items() if name != "TVMOPS_RECORD"}
             # Idle BLAS threads of the reference would spin on the cores that are being measured.
             environment["OPENBLAS_THREAD_TIMEOUT"] = "4"
@@ -99,8 +103,9 @@ def _end_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def serve(parent: str) -> None:
+def serve(parent: str, origins: str) -> None:
     """The worker's side."""
+    paths.inherit(json.loads(origins))
     threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     # TVM imports PyTorch where it is installed, which takes seconds and would change whose threads run the kernels.
     sys.modules["torch"] = None  # type: ignore[assignment]

@@ -53,8 +53,9 @@ class Wanted(NamedTuple):
         listed = listed or tasks.of_benchmarks(operators, types, target, suite.CUDA_ROWS if target == "cuda" else 1)
         if not (found := tasks.find(replay.select(listed, operators, types, target), target)):
             if files:
-                raise workloads.none_selected(listed, operators, types)
-            raise BadValueError(f"no benchmark calls {', '.join(operators)} on elements of {', '.join(types)}")
+                raise replay.none_selected(listed, operators, types, target)
+            which = "" if len(operators) == len(ops.catalogue()) else f" of {', '.join(operators)}"
+            raise BadValueError(f"no benchmark{which} is in {' or '.join(types)}; list such calls in a workload file")
         return Wanted(found, target, trials, seed)
 
 
@@ -85,6 +86,7 @@ def tune(
     if (tracker is None) != (key is None):
         raise BadValueError("a farm needs both a tracker and a key, and only one was given")
     jit.require_tvm("tuning")
+    tuned.require_listed(written=log)
     search.require()
     with _closing() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(show_progress)))
@@ -108,6 +110,7 @@ def tune(
 def export(wanted: Wanted, arch: str, path: Path) -> int:
     """Write a batch for a device of that architecture, and count its candidates."""
     batch.require_batch_or_new(path)
+    tuned.require_listed()
     # The device of that architecture which the user's logs have heard from last is taken to be the one.
     logged = [
         r for r in records.read(filter(Path.is_file, tuned.user_logs())) if r.device[::2] == (wanted.target, arch)

@@ -69,7 +69,7 @@ class Local:
             raise
 
     def _patience(self, request: Request) -> float:
-        key = request.workload.line(), request.kernel, request.sizes
+        key = request.workload.key(), request.kernel, request.sizes
         if self._prepared[0] != (key, self._worker.start()):
             self._worker.call(None, measure.prepare, request)
             start = time.perf_counter()

@@ -1,0 +1,55 @@
+"""What the tests of bundles share."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from helpers import command
+from tvmops.cli import common
+from tvmops.runtime import host, manifest
+
+HOST = host.architectures()[-1]
+_FOLDER = tempfile.TemporaryDirectory(prefix="tvmops-bundles-")
+
+
+def without_workers():
+    """A command's jobs run in this process, which has the compiler loaded and knows of what a test has planted."""
+    return mock.patch.object(
+        common, "run_jobs", lambda function, jobs, _=1, **__: [function(*j) for j in jobs.values()]
+    )
+
+
+def command_here(*arguments, status=0):
+    with without_workers():
+        return command(*arguments, status=status)
+
+
+@functools.cache
+def bundle_of(*calls):
+    """A bundle for this CPU with the kernels of some workloads. It is built once, so copy it to change it."""
+    folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    (folder / "calls.jsonl").write_text("\n".join(calls))
+    command_here("compile", "--workloads", folder / "calls.jsonl", "--arch", HOST, "-o", folder / "bundle")
+    return folder / "bundle"
+
+
+def smoothing_bundle():
+    """Both float32 kernels of label_smooth."""
+    return bundle_of('{"call": "label_smooth", "x": "float32[3, 4]"}')
+
+
+def rewrite(bundle, change):
+    """Change the manifest as another release might have written it."""
+    fields = json.loads((bundle / manifest.NAME).read_text())
+    del fields["checksum"]
+    change(fields)
+    (bundle / manifest.NAME).write_text(json.dumps({**fields, "checksum": manifest._checksum(fields)}))
+
+
+def reordered(value):
+    """With the keys of every object in the opposite order."""
+    if isinstance(value, dict):
+        return {key: reordered(item) for key, item in reversed(value.items())}
+    return [*map(reordered, value)] if isinstance(value, list) else value
