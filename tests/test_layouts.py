@@ -66,6 +66,11 @@ def test_zero_strides(random, default_target):
             assert_same(got, expected)
 
 
+def test_an_unaligned_input_is_read_in_place(random):
+    x = shifted(normal(random, 37, 91), 1)
+    assert ndarray.wrap(x).contiguous() == x.ctypes.data
+
+
 def test_inputs_are_not_changed(random):
     for function, arguments, options in every_function(random):
         before = [values.copy() for values in arguments]

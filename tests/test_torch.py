@@ -1,5 +1,6 @@
 """PyTorch tensors and autograd."""
 
+import contextlib
 import math
 import pickle
 import weakref
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tvmops
 from helpers import assert_close, assert_same, call_with, entropy, every_function, focal
@@ -251,7 +253,10 @@ def test_activation_checkpointing(function, use_reentrant):
 
 
 @every
-def test_backward_sees_only_what_a_hook_gives_back(function):
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)], ids=["plain", "mode"]
+)
+def test_backward_sees_only_what_a_hook_gives_back(function, mode):
     x = (leaf() * 20).detach().requires_grad_()
     seen = x.detach().round()
 
@@ -259,7 +264,7 @@ def test_backward_sees_only_what_a_hook_gives_back(function):
         is_x = saved.untyped_storage().data_ptr() == x.data_ptr()
         return seen.as_strided(saved.shape, saved.stride(), saved.storage_offset()) if is_x else saved
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved), mode():
         result = function(x)
     upstream = torch.randn_like(result)
     expected = torch.autograd.grad(function(seen.requires_grad_()), seen, upstream)[0]
@@ -346,3 +351,13 @@ def test_no_grad_and_inference_mode():
             result = entropy(x, x.sigmoid(), out=torch.empty(5, 5))
         assert not result.requires_grad
         assert torch.equal(result, entropy(x.detach(), x.detach().sigmoid()))
+
+
+@every
+def test_meta_tensors_give_meta_results_and_gradients(function):
+    x = torch.empty(5, 5, device="meta", requires_grad=True)
+    result, expected = function(x), function(leaf())
+    (gradient,) = torch.autograd.grad(result, x, torch.ones_like(result))
+    assert result.is_meta
+    assert gradient.is_meta
+    assert (result.shape, result.dtype, gradient.shape) == (expected.shape, expected.dtype, x.shape)

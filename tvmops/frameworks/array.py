@@ -114,9 +114,15 @@ class Array:
         return view
 
     def contiguous(self, dtype: str | None = None) -> Address:
-        """The address of the elements in row-major order, optionally as another type."""
+        """Where a kernel can read the elements in row-major order, optionally as another type."""
         if self.address is not None and (dtype is None or dtype == self.dtype):
             return self.address
+        if self.start is None and dtype in (None, self.dtype):
+            # Kernels read at any alignment, and the weights in a mapped checkpoint often have none.
+            values = self.view()
+            if values.flags.c_contiguous and values.dtype.isnative:
+                self._copies.append(values)
+                return values.ctypes.data
         from tvmops.frameworks import ndarray
 
         copy = ndarray.empty(self.shape, dtype or self.dtype)

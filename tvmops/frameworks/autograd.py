@@ -19,6 +19,15 @@ _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 
 
+def is_hooked() -> bool:
+    """Whether saved tensors go through a hook, as they do under activation checkpointing.
+
+    A hook may give back other values than it was handed. Whatever was derived from the first ones would then be
+    wrong, so backward must start from the saved inputs alone.
+    """
+    return _saving_hooks(False) is not None
+
+
 def _unseen(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
     # Importing Dynamo takes seconds, so it waits until the program has done so.
     from tvmops.frameworks import dynamo
@@ -74,10 +83,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, job: tuple[Call, Inputs], *_: Any) -> Any:
         call, inputs = job
-        # A hook may give back other values than it was handed, or none until they are computed again. Whatever was
-        # derived from the first ones would then be wrong, so backward starts from the saved inputs alone.
-        is_hooked = _saving_hooks(False) is not None
-        if is_hooked:
+        if hooked := is_hooked():
             result = copy.copy(call).forward(inputs, None, call.rounds_differently)
         else:
             result = call.forward(inputs, None, True)
@@ -89,7 +95,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             else:
                 others.append(_without_copies(value))
                 held.append(None)
-        ctx.kept = call, others, is_hooked
+        ctx.kept = call, others, hooked
         ctx.save_for_backward(*held)
         return result
 
@@ -102,8 +108,8 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             with torch.utils._python_dispatch._disable_current_modes():
                 return TvmopsFunction.backward(ctx, grad_output)
         saved = ctx.saved_tensors
-        call, others, is_hooked = ctx.kept
-        call = copy.copy(call) if is_hooked else call
+        call, others, hooked = ctx.kept
+        call = copy.copy(call) if hooked else call
 
         def inputs() -> Inputs:
             triples = zip(call.inputs, saved, others, strict=True)

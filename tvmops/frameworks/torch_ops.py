@@ -15,7 +15,7 @@ import torch
 
 from tvmops import frameworks
 from tvmops.errors import BadTypeError, BadValueError
-from tvmops.frameworks import staging, tensor
+from tvmops.frameworks import autograd, staging, tensor
 from tvmops.frameworks.array import Array
 from tvmops.frameworks.public import FUNCTIONS
 from tvmops.frameworks.staging import Stage, Staged
@@ -136,7 +136,7 @@ def _fake(array: Array) -> Any:
 
 def _save(name: str, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     ctx.staged, tensors = _decoded(name, inputs)
-    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.save_for_backward(*tensors, *(() if autograd.is_hooked() else output[1:]))
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
