@@ -40,7 +40,7 @@ class _Rows:
         self._f, self._width = f, width
         self._columns = [field for field in fields if kind_of(field) == "index"]
         self._current = {
-            field: Cell(f, f.arithmetic.carrier(field.dtype)) for field in fields if field not in self._columns
+            field: Cell(f, f.arithmetic.carrier(field.dtype)) for field in fields if kind_of(field) != "index"
         }
         inputs = reachable(self._current, stop=lambda field: not field.axes)
         self._readers = {field: Reader(f, field) for field in inputs if field.axes and kind_of(field) == "operand"}
