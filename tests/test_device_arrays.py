@@ -8,7 +8,7 @@ import torch
 
 import libraries
 import tvmops
-from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, normal
+from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, normal, sweep
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def test_zero_strides(random, library):
         assert_as_from_the_host(library, lambda values: np.broadcast_to(values[:1], values.shape), *call)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("dtype", sweep([np.float16, np.float64], [np.float16]))
 def test_other_types_and_options(random, library, dtype):
     x, classes = np.round(normal(random, 6, 5, 8)).astype(dtype), random.integers(0, 9, (6, 5), np.uint8)
     for call in [

@@ -1,11 +1,12 @@
 """What the GPU templates generate: at every knob and limit, and as NVIDIA's assembler sees it."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
 
-from helpers import assert_accurate, knob_choices, loading, normal, require_opencl, spec_of
+from helpers import assert_accurate, knob_choices, loading, normal, require_opencl, spec_of, sweep
 from tvmops import dtypes, ops
 from tvmops.compiler import gpu
 from tvmops.compiler.tracing import trace
@@ -51,7 +52,7 @@ def assert_no_spills(report):
     assert set(frames) == {("0", "0", "0")}, report
 
 
-@pytest.mark.parametrize("turn", range(5))
+@pytest.mark.parametrize("turn", sweep(range(5), [0]))
 def test_every_choice_of_every_knob(random, device_target, turn):
     def choose(spec):
         declared = templates.knobs(trace(spec)[1], machine_of(spec.target, spec.arch))
@@ -63,7 +64,7 @@ def test_every_choice_of_every_knob(random, device_target, turn):
             assert_accurate(*case, device_target)
 
 
-@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["float32", "float16"]))
 def test_large_tiles_in_every_order(random, device_target, dtype):
     x, y = stored(normal(random, 137, 72), dtype), stored(normal(random, 72, 136), dtype)
     with loading(lambda _: {"knobs": (("matmul_large_from", 1),)}):
@@ -71,28 +72,50 @@ def test_large_tiles_in_every_order(random, device_target, dtype):
         assert_accurate("mul", Case((np.asfortranarray(x), np.asfortranarray(y)), {}), dtype, device_target)
 
 
-@pytest.mark.parametrize("arch", ["group16", "group32-nofp64"])
-def test_small_work_groups(random, arch):
+@pytest.mark.parametrize(
+    "choice",
+    sweep(
+        itertools.product(
+            ("group16", "group32-nofp64"), ("sigmoid_focal_loss", "p_norm", "softmax_cross_entropy", "mul")
+        ),
+        [("group16", "mul"), ("group32-nofp64", "p_norm")],
+    ),
+    ids="-".join,
+)
+def test_small_work_groups(random, choice):
     require_opencl()
+    arch, operator = choice
     with loading(lambda _: {"arch": arch}):
-        for case in cases(random, "float16"):
+        for case in [case for case in cases(random, "float16") if case[0] == operator]:
             assert_accurate(*case, "opencl")
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
-def test_every_kernel_compiles_for_sm_80_without_spills(entry):
-    for form in entry.forms("cuda"):
+@pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["float32"]))
+def test_every_kernel_compiles_for_sm_80_without_spills(dtype):
+    forms = [form for entry in ENTRIES for form in entry.forms("cuda") if form.dtype == dtype]
+    assert forms
+    for form in forms:
         built = artifact.fetch(KernelSpec(*form, "cuda", "sm_80"))
-        assert built.binary.startswith(b"\x7fELF")
+        assert built.binary.startswith(b"\x7fELF"), form.name
         assert_no_spills(built.report)
         assert "atomic" not in built.source
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("pattern", SAMPLES)
-def test_the_ptx_of_each_pattern(pattern, dtype, arch):
-    built = gpu.build(spec_of(*SAMPLES[pattern], dtype, "cuda", arch))
+@pytest.mark.parametrize(
+    "choice",
+    sweep(
+        itertools.product(SAMPLES, ("float32", *dtypes.HALVES), ("sm_75", "sm_80", "sm_90")),
+        [
+            *itertools.product(SAMPLES, ["float32"], ["sm_80"]),
+            *itertools.product(SAMPLES, ["bfloat16"], ["sm_90"]),
+            *itertools.product(["product"], dtypes.HALVES, ["sm_75"]),
+        ],
+    ),
+    ids="-".join,
+)
+def test_the_ptx_of_each_pattern(choice):
+    pattern, dtype, arch = choice
+    built = artifact.fetch(spec_of(*SAMPLES[pattern], dtype, "cuda", arch))
     assert_no_spills(built.report)
     ptx = built.ptx
     streaming = [text for text in ptx.split(".entry ")[1:] if re.match(r"tvmops_(map|reduce|sweep|\w+_tiles)", text)]

@@ -1,12 +1,13 @@
 """The OpenCL kernels have no race and no access out of bounds."""
 
+import itertools
 import os
 import subprocess
 import sys
 
 import pytest
 
-from helpers import ROOT, require_program
+from helpers import ROOT, require_program, sweep
 from tvmops import dtypes, ops
 
 pytestmark = pytest.mark.slow
@@ -23,15 +24,22 @@ def findings(tmp_path, *arguments):
     return log.read_text()
 
 
-@pytest.mark.parametrize("dtype", dtypes.FLOATS)
-@pytest.mark.parametrize("operator", ops.catalogue())
-def test_every_kernel_is_clean(tmp_path, operator, dtype):
-    assert findings(tmp_path, operator, dtype)[:3000] == ""
+#: One for each template: a product, a reduction and a map with sums.
+IN_CI = [("mul", "float16"), ("softmax_cross_entropy", "float32"), ("sigmoid_cross_entropy_with_logits", "float32")]
+
+
+@pytest.mark.parametrize("choice", sweep(itertools.product(ops.catalogue(), dtypes.FLOATS), IN_CI), ids="-".join)
+def test_every_kernel_is_clean(tmp_path, choice):
+    assert findings(tmp_path, *choice)[:3000] == ""
 
 
 @pytest.mark.parametrize(
     ("old", "new", "text"),
-    [("barrier(CLK_LOCAL_MEM_FENCE);", "", "data race"), ("(result_at >> ", "((result_at + 4) >> ", "Invalid write")],
+    [
+        ("barrier(CLK_LOCAL_MEM_FENCE);", "", "data race"),
+        ("(result_at >> ", "((result_at + 4) >> ", "Invalid write"),
+        ("(size_t)(address) & 15", "0", "not aligned"),
+    ],
 )
 def test_a_planted_fault_is_found(tmp_path, old, new, text):
     assert text in findings(tmp_path, "mul", "float32", old, new)

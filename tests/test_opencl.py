@@ -20,6 +20,7 @@ from helpers import (
     python,
     require_opencl,
     run_formula,
+    sweep,
 )
 from tvmops import ops
 from tvmops.computes.field import sqrt
@@ -53,7 +54,7 @@ def without_float64(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ops.catalogue())
+@pytest.mark.parametrize("name", sweep(ops.catalogue(), ["softmax_focal_loss"]))
 def test_float32_is_within_its_bounds_without_float64(without_float64, name):
     report = accuracy.verify(name, "float32", target="opencl")
     assert report.passed, report
@@ -90,6 +91,7 @@ def test_float64_in_integers_is_exact(without_float64, random):
     assert_same(run(order, a, b), 1.0 * (a < b) + 2 * (a >= b) + 4 * (a == b))
 
 
+@pytest.mark.slow
 def test_an_out_of_order_queue_in_a_context_of_its_own(random):
     context = cl.Context([opencl.default_stream().queue.device])
     mode = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
@@ -164,6 +166,7 @@ def test_a_missing_device_or_extra_is_named(monkeypatch):
     assert "needs PyOpenCL: install tvmops with its extra, tvmops[opencl]" in python(source, check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_second_process_builds_from_the_cached_binary(tmp_path):
     source = """
     import sys, pyopencl, tvmops
