@@ -22,6 +22,7 @@ from helpers import (
     normal,
     python,
     require_program,
+    sweep,
 )
 from tvmops.compiler import nvrtc
 from tvmops.evaluation.suite import Case, stored
@@ -157,7 +158,7 @@ def test_arrays_on_two_gpus_are_refused(request, emulator):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", sweep(["float16", "bfloat16"], ["bfloat16"]))
 def test_an_older_gpu_with_a_small_grid(random, dtype):
     require_program("g++")
     with Emulator(capability=(7, 5), most_blocks=3).installed():
@@ -218,40 +219,3 @@ def test_the_emulator_notices_a_planted_fault(random, emulator, monkeypatch, old
     monkeypatch.setattr(emulator, "edit", lambda source: source.replace(old, new))
     with loading(lambda _: {}), pytest.raises(tvmops.Error if outcome else AssertionError, match=outcome):
         assert_accurate("mul", Case((x, x), {}), target="cuda")
-
-
-def test_a_cuda_graph_captures_a_step_on_a_side_stream(random, real_gpu):
-    library = libraries.real_torch()
-    x, labels = library.put(normal(random, 5000, 91)).requires_grad_(), library.put(random.integers(0, 92, 5000))
-
-    def step():
-        loss = focal(x, labels, reduction="mean") + tvmops.p_norm(x)
-        return loss.detach(), torch.autograd.grad(loss, x)[0]
-
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        captured = step()
-    x.detach().mul_(2)
-    graph.replay()
-    for got, expected in zip(captured, step(), strict=True):
-        assert_same(library.get(got), library.get(expected))
-
-
-def test_a_call_does_not_synchronise(random, real_gpu):
-    library = libraries.real_torch()
-    x = library.put(normal(random, 300, 300))
-    tvmops.p_norm(x)
-    torch.cuda._sleep(2_000_000_000)
-    tvmops.p_norm(x)
-    assert not torch.cuda.current_stream().query()
-    torch.cuda.synchronize()
-
-
-def test_autocast_follows_pytorch_on_cuda(real_gpu):
-    x = libraries.real_torch().put(np.ones((4, 4), np.float16))
-    with torch.autocast("cuda"):
-        assert tvmops.mul(x.float(), x).dtype == (x.float() @ x).dtype
-        assert tvmops.p_norm(x).dtype == torch.linalg.vector_norm(x).dtype

@@ -1,0 +1,35 @@
+"""The kit's ``conftest.py``. The tests' own one would hide the kit's bundle, and needs TVM."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tvmops.runtime import places
+
+# The tests' helpers import this for one function, which compiles a formula. No test in the kit calls that.
+sys.modules["tvmops.computes.graph"] = mock.NonCallableMock()
+
+
+def pytest_configure(config):
+    for marker in ("slow", "exhaustive"):
+        config.addinivalue_line("markers", f"{marker}: the kit runs these too")
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def real_gpu():
+    """A missing GPU is a failure here. In a rehearsal this is the emulated one."""
+    return places.for_host_arrays("cuda").device
+
+
+@pytest.fixture
+def emulator():
+    from emulator import rehearsal
+
+    return rehearsal.emulator
