@@ -30,9 +30,10 @@ class Code(Protocol):
 
 
 def _checksum(path: Path, file: io.BufferedReader) -> str:
-    """A header is text, and git or an editor may have changed its line endings."""
+    """A header is text, and git or an editor may have changed the white space at the ends of its lines."""
     if path.suffix == ".h":
-        return hashlib.sha256(jsonl.read_text(path, manifest.LARGEST).encode()).hexdigest()
+        lines = jsonl.read_text(path, manifest.LARGEST).rstrip().split("\n")
+        return hashlib.sha256("".join(f"{line.rstrip()}\n" for line in lines).encode()).hexdigest()
     return hashlib.file_digest(file, "sha256").hexdigest()
 
 
