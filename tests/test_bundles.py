@@ -168,7 +168,9 @@ def test_the_order_of_a_manifest_s_keys_changes_nothing(bundle):
 @pytest.mark.parametrize("is_old", [False, True], ids=["new", "0.1.0"])
 def test_a_header_may_have_other_line_endings(tmp_path, without_jit, is_old, encoding, newline):
     bundle = shutil.copytree(ROOT / "tests/fixtures/0.1.0/bundle" if is_old else smoothing_bundle(), tmp_path / "b")
-    (bundle / "tvmops.h").write_text((bundle / "tvmops.h").read_text().replace(";\n", "; \n").rstrip(), encoding, newline=newline)
+    (bundle / "tvmops.h").write_text(
+        (bundle / "tvmops.h").read_text().replace(";\n", "; \n").rstrip(), encoding, newline=newline
+    )
     assert "match their checksums" in command("inspect", bundle)
     if not is_old or host.family(HOST) == "x86-64":
         without_jit()

@@ -43,7 +43,8 @@ def compiled(bundle, source, family, folder, *flags):
     library = bundle / family
     linking = [f"-I{bundle}", f"-L{library}", "-ltvmops", f"-Wl,-rpath,{library}", "-o", folder / "program"]
     compiler = toolchain.require(family)[0]
-    subprocess.run([*compiler, "-Wall", "-Wextra", "-Werror", *flags, source, *linking], check=True)
+    # Without -O2, zig would first build its sanitiser's library.
+    subprocess.run([*compiler, "-O2", "-Wall", "-Wextra", "-Werror", *flags, source, *linking], check=True)
     return folder / "program"
 
 

@@ -236,7 +236,7 @@ def test_a_command_names_the_further_package_that_it_needs(tmp_path, arguments, 
         ("measure no.zip --log log", 1, "no.zip cannot be read: No such file"),
         ("tune mul --export no/b.zip --arch native", 1, "cannot write no/b.zip: no does not exist"),
         ("logs show --plot no/p.png", 2, "cannot write no/p.png: no does not exist"),
-        ("tune mul --dtype float64", 1, "no benchmark of mul is in float64"),
+        ("tune mul --dtype float64", 1, "no benchmark calls mul in float64"),
     ],
 )
 def test_a_message_names_the_cause(tmp_path, monkeypatch, arguments, status, cause):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import pytest
 import tvmops
 from bundle_helpers import command_here, reordered
 from helpers import ROOT, command, loading, python
-from tuning_helpers import KERNEL, own_logs, record, write  # noqa: F401
+from tuning_helpers import CALL, KERNEL, own_logs, record, write  # noqa: F401
 from tvmops import ops
 from tvmops.runtime import host, manifest, records, tuned
 from tvmops.runtime.spec import KernelSpec
+from tvmops.tuning.batch import Batch
 
 ONE, FOUR = {"map_vectors": 1}, {"map_vectors": 4}
 
@@ -139,6 +141,18 @@ def test_a_record_is_the_same_with_its_keys_in_another_order(tmp_path):
     both = write(tmp_path / "both", *found, *found, lines[0][:-20], *lines)
     assert "Kept 1 records and dropped 9" in command("logs", "prune", both)
     assert both.read_text() == f"{lines[1]}\n"
+
+
+def test_a_batch_s_index_may_be_saved_in_other_ways(tmp_path):
+    listed = {"declared": [], "current": [["map_vectors", 1], ["map_depth", 4]], "candidates": []}
+    index = {"tvmops": tvmops.__version__, "target": "llvm", "arch": "x86-64", "workloads": [CALL]}
+    text = json.dumps(reordered({**index, "tasks": {f"{KERNEL} 100000": listed}}), indent=2)
+    with zipfile.ZipFile(tmp_path / "batch.zip", "w") as archive:
+        archive.writestr("batch.json", text.replace("\n", "\r\n").encode("utf-8-sig"))
+        archive.writestr(f"{KERNEL}/map_depth=4,map_vectors=1", b"code")
+    batch = Batch(tmp_path / "batch.zip")
+    (task,) = batch.tasks
+    assert batch.build([(task.form, batch.current(task, ()))]) == [b"code"]
 
 
 UNREADABLE = {

@@ -54,8 +54,8 @@ class Wanted(NamedTuple):
         if not (found := tasks.find(replay.select(listed, operators, types, target), target)):
             if files:
                 raise replay.none_selected(listed, operators, types, target)
-            which = "" if len(operators) == len(ops.catalogue()) else f" of {', '.join(operators)}"
-            raise BadValueError(f"no benchmark{which} is in {' or '.join(types)}; list such calls in a workload file")
+            which = "any operator" if len(operators) == len(ops.catalogue()) else " or ".join(operators)
+            raise BadValueError(f"no benchmark calls {which} in {' or '.join(types)}; use a workload file")
         return Wanted(found, target, trials, seed)
 
 
