@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import require_opencl, require_program
+from helpers import DEVICES, require_opencl, require_program
 from tvmops.frameworks.array import Array
 from tvmops.runtime import places
 
@@ -64,9 +64,9 @@ def _target(request):
 
 
 # Compiling for these takes most of the suite's time.
-DEVICES = [pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "cuda-emulated", "cuda")]
-target = pytest.fixture(_target, name="target", params=["llvm", *DEVICES])
-device_target = pytest.fixture(_target, name="device_target", params=DEVICES)
+_DEVICES = [pytest.param(name, marks=pytest.mark.slow) for name in DEVICES]
+target = pytest.fixture(_target, name="target", params=["llvm", *_DEVICES])
+device_target = pytest.fixture(_target, name="device_target", params=_DEVICES)
 
 
 @pytest.fixture

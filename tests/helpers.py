@@ -29,6 +29,7 @@ from tvmops.runtime import kernels, places
 from tvmops.runtime.spec import Entry, KernelSpec, Kind, params
 
 ROOT = Path(__file__).parent.parent
+DEVICES = ("opencl", "cuda-emulated", "cuda")
 focal, entropy = tvmops.sigmoid_focal_loss, tvmops.sigmoid_cross_entropy_with_logits
 
 

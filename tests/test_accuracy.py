@@ -1,19 +1,31 @@
 """Every kernel against the float64 references, and those against arbitrary precision."""
 
+import itertools
 import math
 
 import mpmath as mp
 import numpy as np
 import pytest
 
-from helpers import assert_accurate, assert_close, normal
+from helpers import DEVICES, assert_accurate, assert_close, normal
 from tvmops import dtypes, ops
 from tvmops.evaluation import accuracy, suite
 from tvmops.evaluation.suite import Case, Exact, stored
 
 
-@pytest.mark.parametrize("dtype", dtypes.FLOATS)
-@pytest.mark.parametrize("operator", ops.catalogue())
+#: On a device, CI checks float32 for every operator, and the other types for one operator of each loop pattern.
+ON_DEVICES_IN_CI = {("label_smooth", "float16"), ("normalize", "float64"), ("mul", "bfloat16"), ("mul", "float16")}
+
+
+def every_kernel():
+    for target, operator, dtype in itertools.product(["llvm", *DEVICES], ops.catalogue(), dtypes.FLOATS):
+        is_quick = target == "llvm" and dtype in ("float32", "bfloat16")
+        in_ci = target == "llvm" or dtype == "float32" or (operator, dtype) in ON_DEVICES_IN_CI
+        marks = [] if is_quick else [pytest.mark.slow] if in_ci else [pytest.mark.exhaustive]
+        yield pytest.param(operator, dtype, target, marks=marks)
+
+
+@pytest.mark.parametrize(("operator", "dtype", "target"), [*every_kernel()], indirect=["target"])
 def test_every_kernel_is_within_its_bound(operator, dtype, target):
     report = accuracy.verify(operator, dtype, target=target)
     assert report.cases

@@ -156,7 +156,7 @@ def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
     [
         (["--json", "no/such/folder/b.json"], "cannot write"),
         (["--plot", "b.txt"], "expected a name that ends in"),
-        (["mul", "--dtype", "float64"], "no workload in float64"),
+        (["mul", "--dtype", "float64"], "has a benchmark in float64"),
     ],
 )
 def test_bench_refuses_before_it_measures(arguments, text):

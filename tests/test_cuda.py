@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import tvmops
 from emulator import header
 from emulator.driver import Emulator
 from helpers import (
+    ROOT,
     assert_accurate,
     assert_same,
     call_with,
@@ -95,6 +97,26 @@ def test_a_negative_stride_that_cupy_exports_as_unsigned(request):
         out.__dlpack__ = lambda **_: capsule
         tvmops.label_smooth_grad(x, epsilon=0, out=out)
         assert_same(out.values, x.values)
+
+
+def test_a_dlpack_copy_is_not_written(request):
+    with libraries.opened("cupy-emulated", request) as library:
+        x = library.put(np.float32([3, 4]))
+        x.__dlpack__ = lambda **_: x.values.__dlpack__(max_version=(1, 0), copy=True)
+        with pytest.raises(ValueError, match="its library hands out only copies"):
+            tvmops.clip_by_global_norm_([x], 1)
+        assert_same(x.values, np.float32([3, 4]))
+
+
+def test_releasing_device_memory_runs_none_of_our_python(emulator):
+    memory, files = cuda.default_stream().allocate(64), set()
+    address = memory.pointer.offset
+    assert address in emulator.memory
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    del memory
+    sys.setprofile(None)
+    assert address not in emulator.memory
+    assert not [file for file in files if file.is_relative_to(ROOT / "tvmops")]
 
 
 def test_a_gradient_cannot_cross_devices(request):

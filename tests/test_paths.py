@@ -9,6 +9,7 @@ from bundle_helpers import smoothing_bundle
 from helpers import python
 from tuning_helpers import own_logs, record, write  # noqa: F401
 from tvmops.cli import common
+from tvmops.compiler import toolchain
 from tvmops.runtime import cache, tuned
 from tvmops.tuning.processes import Worker
 
@@ -65,6 +66,17 @@ def test_workers_that_start_after_a_change_of_folder(folders, monkeypatch):
     finally:
         worker.stop()
     assert list(common.run_jobs(cache.directory, {"job": ()}, 1)) == [start / "cache"]
+
+
+def test_a_compiler_that_is_named_by_a_relative_path(folders, monkeypatch):
+    start, run = folders
+    compiler = start / "my cc"
+    compiler.write_text('#!/bin/sh\nprintf "%s" "$1" > library\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", "'./my cc' --mine")
+    assert toolchain.link({}) == b"--mine"
+    os.chdir(run)
+    assert toolchain.link({}) == b"--mine"
 
 
 def test_importing_in_a_folder_that_was_deleted(folders):

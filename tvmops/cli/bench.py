@@ -182,7 +182,7 @@ def command(
         if workload.dtype in types and benchmark.applies(workload, target, with_torch)
     ]
     if not cases:
-        raise click.UsageError(f"{', '.join(operators)}: there is no workload in {', '.join(types)}")
+        raise click.UsageError(f"none of these operators has a benchmark in {' or '.join(types)} for {target}")
     for name, value in benchmark.ENVIRONMENT.items():
         os.environ.pop(name, None)
         os.environ.update({name: value} if value else {})

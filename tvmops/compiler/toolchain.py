@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tvmops.errors import SetupError
-from tvmops.runtime import cache, host
+from tvmops.runtime import cache, host, paths
 
 ADVICE = "install gcc or clang, or install tvmops with its extra, tvmops[toolchain], which brings one by pip"
 #: The oldest C library that a portable build runs on.
@@ -27,7 +27,7 @@ def compilers(family: str | None = None, portable: bool = False) -> list[list[st
     """
     own = host.family(host.architectures()[0])
     machine = (family or own).replace("-", "_")
-    native = [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]
+    native = [paths.command("CC"), ["cc"], ["gcc"], ["clang"]]
     commands = native if family in (None, own) else [[f"{machine}-linux-gnu-gcc"]]
     found = [command for command in commands if command and shutil.which(command[0])]
     if not importlib.util.find_spec("ziglang"):

@@ -105,6 +105,10 @@ class Mirror(Array):
         super().__init__(host.framework, host.owner, host.shape, host.dtype, None)
         self.host, self.place = host, place
 
+    @property
+    def strides(self) -> Shape:
+        return self.host.strides
+
     def _uploaded(self, address: Address, count: int, dtype: str) -> Address:
         assert isinstance(address, int)
         if not self.size:

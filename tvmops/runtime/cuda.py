@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_uint64, c_void_p
 from typing import Any
@@ -14,6 +13,7 @@ from tvmops.errors import SetupError
 from tvmops.runtime import artifact, cuda_driver
 from tvmops.runtime.bundles import Code
 from tvmops.runtime.interpreter import Interpreter
+from tvmops.runtime.interrupts import Released
 from tvmops.runtime.places import Allocation, Pointer, Stream
 from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
@@ -52,6 +52,11 @@ class Gpu:
             self.driver.call(name, *arguments)
         finally:
             self.driver.get("cuCtxPopCurrent", c_void_p)
+
+    def releasing(self, *calls: tuple[str, Any]) -> list[Callable[[], int]]:
+        """The steps with which a `Released` object makes `calls` in this device's context."""
+        push, pop = ("cuCtxPushCurrent", self._context), ("cuCtxPopCurrent", ctypes.byref(c_void_p()))
+        return [self.driver.deferred(*call) for call in (push, *calls, pop)]
 
     def load(self, spec: KernelSpec) -> Kernel:
         return self._kernel(spec.entry, artifact.fetch(spec))
@@ -128,19 +133,14 @@ class CudaStream(Stream):
             self.finish()
 
 
-class _Block:
+class _Block(Released):
     """Memory from the driver."""
 
     def __init__(self, stream: CudaStream, size: int) -> None:
         address = c_uint64()
         stream.device.call("cuMemAlloc", ctypes.byref(address), size)
         self.address = address.value
-        weakref.finalize(self, _free, stream, self.address).atexit = False
-
-
-def _free(stream: CudaStream, address: int) -> None:
-    stream.finish()
-    stream.device.call("cuMemFree", address)
+        super().__init__(*stream.device.releasing(("cuStreamSynchronize", stream.handle), ("cuMemFree", self.address)))
 
 
 class DriverStream(CudaStream):
@@ -161,7 +161,7 @@ class TimedStream(CudaStream):
         self._events = c_void_p(), c_void_p()
         for event in self._events:
             self.device.call("cuEventCreate", ctypes.byref(event), 0)
-            weakref.finalize(self, self.device.call, "cuEventDestroy", event).atexit = False
+        self._cleanup = Released(*self.device.releasing(*(("cuEventDestroy", event) for event in self._events)))
 
     def allocate(self, size: int) -> Allocation:
         if self._workspace is None or self._workspace[0] < size:

@@ -82,6 +82,10 @@ class Driver:
                 raise MemoryError(message)
             raise SetupError(f"{message}: {_ADVICE[error]}" if error in _ADVICE else message)
 
+    def deferred(self, name: str, *arguments: Any) -> Callable[[], int]:
+        """A call to make later, which runs no Python and does not raise."""
+        return functools.partial(self._functions[name], *arguments)
+
     def get(self, name: str, kind: Any, *arguments: Any) -> int:
         """The result of a function that writes one of `kind` through its first parameter."""
         result = kind()

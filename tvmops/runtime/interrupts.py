@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Released:
-    """Base of an object that has work to do when its last reference goes.
+    """An object, or the base of one, that has work to do when its last reference goes.
 
     Python runs signal handlers in whatever bytecode comes next, and drops an exception that leaves a finaliser. So
     this finaliser has no bytecode: each of `steps` must be a C function, or a `functools.partial` of one.

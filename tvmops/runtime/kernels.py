@@ -173,7 +173,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
 
     >>> load_bundle("no/such/folder")  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    tvmops.errors.BadValueError: ...folder is not a bundle: it has no manifest.json
+    tvmops.errors.BadValueError: ...folder does not exist; expected the folder of a bundle
     """
     with _loading:
         bundles.add(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,7 +21,7 @@ AT_IMPORT = _here()
 #: For each variable: its value, and the current folder when that value was first seen.
 _origins = {
     name: (os.environ.get(name, ""), AT_IMPORT)
-    for name in ("TVMOPS_BUNDLE", "TVMOPS_CACHE_DIR", "TVMOPS_RECORD", "TVMOPS_TUNING_LOGS")
+    for name in ("CC", "TVMOPS_BUNDLE", "TVMOPS_CACHE_DIR", "TVMOPS_RECORD", "TVMOPS_TUNING_LOGS")
 }
 
 
@@ -45,6 +46,13 @@ def several(variable: str, value: str) -> tuple[Path, ...]:
     """The same for a variable that lists paths."""
     folder = _origin(variable, value)
     return tuple(_resolved(folder, text) for text in value.split(os.pathsep) if text.strip())
+
+
+def command(variable: str) -> list[str]:
+    """The words of the command in `variable`. A program without a slash in its name is left for ``PATH`` to find."""
+    value = os.environ.get(variable, "")
+    folder, words = _origin(variable, value), shlex.split(value)
+    return [str(_resolved(folder, words[0])), *words[1:]] if words and os.sep in words[0] else words
 
 
 def origins() -> dict[str, tuple[str, str]]:

@@ -17,13 +17,13 @@ import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tvmops.errors import Error
 from tvmops.runtime import paths
+from tvmops.runtime.interrupts import Released
 
 T = TypeVar("T")
 
@@ -38,13 +38,13 @@ class HangError(Error):
     """A worker took too long, and was killed."""
 
 
-class Worker:
+class Worker(Released):
     """Runs module-level functions in another process, which starts again after a crash or a hang."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._errors.close)
+        super().__init__(self._errors.close)
 
     def start(self) -> subprocess.Popen[bytes]:
         """Start the process, unless it is running."""
