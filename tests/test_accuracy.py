@@ -12,7 +12,6 @@ from tvmops import dtypes, ops
 from tvmops.evaluation import accuracy, suite
 from tvmops.evaluation.suite import Case, Exact, stored
 
-
 #: On a device, CI checks float32 for every operator, and the other types for one operator of each loop pattern.
 ON_DEVICES_IN_CI = {("label_smooth", "float16"), ("normalize", "float64"), ("mul", "bfloat16"), ("mul", "float16")}
 

@@ -19,6 +19,8 @@ from tvmops.frameworks.array import Array
 from tvmops.frameworks.call import Call, under_tracer
 from tvmops.runtime import kernels
 
+pytestmark = pytest.mark.slow
+
 OPERATORS = ops.catalogue()
 DIFFERENTIABLE = [name for name in OPERATORS if not name.endswith("_")]
 FUNCTIONS = [(name, function) for name, operator in OPERATORS.items() for function in operator.functions]
