@@ -79,6 +79,12 @@ def test_a_zero_coefficient_wins_over_an_infinite_upstream_gradient_or_weight():
     assert_close(entropy(zeros, np.float32([0, 1, 0]), pos_weight=INF), [LN2, INF, LN2])
 
 
+def test_an_infinite_element_that_the_norm_ignores_gets_the_limit_of_its_gradient():
+    upstream, x = np.float32([3, 1]), np.float32([INF, 2])
+    for p in (-1.0, -INF):
+        assert_close(tvmops.normalize_grad(upstream, x, p), [1.5, -INF])
+
+
 @pytest.mark.parametrize("absent", [INF, -INF, NAN])
 def test_the_weight_of_an_absent_class_has_no_effect(absent):
     x, options = np.zeros((1, 2), np.float32), {"weight": np.float32([2, absent]), "reduction": "sum"}

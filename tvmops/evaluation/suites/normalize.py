@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tvmops import dtypes
-from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored
+from tvmops.evaluation.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored, times
 from tvmops.evaluation.suites import p_norm
 
 
@@ -30,7 +30,8 @@ def _gradients(grad_output: Values, x: Values, p: float = 2.0, axis: Any = -1, e
     (divided, is_eps), upstream = _divided(x, p, axis, eps), real(grad_output)
     (slope,) = p_norm.gradients(np.ones(is_eps.shape), x, p, axis, ties="split")
     terms = upstream * divided(real(x))
-    lost, size = (np.where(is_eps, 0, slope.value * each.sum(axis, keepdims=True)) for each in (terms, np.abs(terms)))
+    sums = (each.sum(axis, keepdims=True) for each in (terms, np.abs(terms)))
+    lost, size = (np.where(is_eps, 0, times(slope.value, each)) for each in sums)
     return (Exact(divided(upstream - lost), divided(np.abs(upstream) + np.abs(size)), slack=slope.slack),)
 
 
