@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The tests start hundreds of processes, and each would compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-all lint bench bench-drop-ins bench-scaling bench-tuning kit
 
@@ -14,7 +16,7 @@ test: .venv/ready
 test-slow: .venv/ready-frameworks
 	$(PYTEST) -m "slow and not exhaustive"
 
-# With the sweeps over every type, knob and instruction set. Run it when a template or a compute changes.
+# With the sweeps over every type, device, knob and instruction set. Run it when a template or a compute changes.
 test-all: .venv/ready-frameworks
 	$(PYTEST)
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import DEVICES, require_opencl, require_program
+from helpers import DEVICES, TARGETS, marks_of, require_opencl, require_program
 from tvmops.frameworks.array import Array
 from tvmops.runtime import places
 
@@ -63,10 +63,11 @@ def _target(request):
     return request.param.removesuffix("-emulated")
 
 
-# Compiling for these takes most of the suite's time.
-_DEVICES = [pytest.param(name, marks=pytest.mark.slow) for name in DEVICES]
-target = pytest.fixture(_target, name="target", params=["llvm", *_DEVICES])
-device_target = pytest.fixture(_target, name="device_target", params=_DEVICES)
+target = pytest.fixture(_target, name="target", params=[pytest.param(name, marks=marks_of(name)) for name in TARGETS])
+# For tests of the code that is generated for devices, which CI runs on all of them.
+device_target = pytest.fixture(
+    _target, name="device_target", params=[pytest.param(name, marks=pytest.mark.slow) for name in DEVICES]
+)
 
 
 @pytest.fixture

@@ -30,12 +30,26 @@ from tvmops.runtime.spec import Entry, KernelSpec, Kind, params
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("opencl", "cuda-emulated", "cuda")
+TARGETS = ("llvm", *DEVICES)
 focal, entropy = tvmops.sigmoid_focal_loss, tvmops.sigmoid_cross_entropy_with_logits
 
 
 def sweep(values, in_ci):
     """Parameters, of which those that are not `in_ci` are left to ``make test-all``."""
     return [pytest.param(value, marks=() if value in in_ci else pytest.mark.exhaustive) for value in values]
+
+
+def marks_of(target, dtype="float32"):
+    """Compiling for devices takes most of the suite's time. They share their templates, so CI takes CUDA in float32."""
+    if target == "llvm":
+        return []
+    return [pytest.mark.slow if target != "opencl" and dtype == "float32" else pytest.mark.exhaustive]
+
+
+def on_every_target(*types):
+    """Gives a test each ``dtype`` on each ``target``."""
+    pairs = [pytest.param(dtype, target, marks=marks_of(target, dtype)) for target in TARGETS for dtype in types]
+    return pytest.mark.parametrize(("dtype", "target"), pairs, indirect=["target"])
 
 
 def normal(random, *shape):

@@ -7,20 +7,29 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from helpers import DEVICES, assert_accurate, assert_close, normal
+from helpers import TARGETS, assert_accurate, assert_close, marks_of, normal
 from tvmops import dtypes, ops
 from tvmops.evaluation import accuracy, suite
 from tvmops.evaluation.suite import Case, Exact, stored
 
-#: On a device, CI checks float32 for every operator, and the other types for one operator of each loop pattern.
-ON_DEVICES_IN_CI = {("label_smooth", "float16"), ("normalize", "float64"), ("mul", "bfloat16"), ("mul", "float16")}
+#: CI checks float32 on CUDA for every operator, and these for OpenCL, the other types and each loop pattern.
+ON_DEVICES_IN_CI = {
+    ("opencl", "label_smooth", "float16"),
+    ("opencl", "sigmoid_cross_entropy_with_logits", "float32"),
+    ("opencl", "softmax_cross_entropy", "float32"),
+    ("opencl", "p_norm", "float64"),
+    ("opencl", "mul", "float16"),
+    ("cuda-emulated", "label_smooth", "float16"),
+    ("cuda-emulated", "p_norm", "float64"),
+    ("cuda-emulated", "mul", "bfloat16"),
+}
 
 
 def every_kernel():
-    for target, operator, dtype in itertools.product(["llvm", *DEVICES], ops.catalogue(), dtypes.FLOATS):
-        is_quick = target == "llvm" and dtype in ("float32", "bfloat16")
-        in_ci = target == "llvm" or dtype == "float32" or (operator, dtype) in ON_DEVICES_IN_CI
-        marks = [] if is_quick else [pytest.mark.slow] if in_ci else [pytest.mark.exhaustive]
+    for target, operator, dtype in itertools.product(TARGETS, ops.catalogue(), dtypes.FLOATS):
+        is_long = target == "llvm" and dtype not in ("float32", "bfloat16")
+        is_chosen = (target, operator, dtype) in ON_DEVICES_IN_CI
+        marks = [pytest.mark.slow] if is_long or is_chosen else marks_of(target, dtype)
         yield pytest.param(operator, dtype, target, marks=marks)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import libraries
 import tvmops
-from helpers import assert_accurate, assert_close, assert_same, normal, require_opencl
+from helpers import assert_accurate, assert_close, assert_same, normal, on_every_target, require_opencl
 from tvmops.evaluation import suite
 from tvmops.evaluation.suite import Case
 from tvmops.ops import linear_chunks
@@ -134,7 +134,7 @@ def test_large_results_at_odd_widths_and_over_their_input(random):
         assert_same(copy, expected)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@on_every_target("float32", "bfloat16")
 def test_chunks_of_rows_on_every_target(random, target, dtype):
     with mock.patch.multiple(linear_chunks, CHUNK_BYTES=20_000, SMALL_CHUNK_BYTES=20_000):
         for case in list(suite.load("linear_cross_entropy").cases(random, dtype))[:2]:

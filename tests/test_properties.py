@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calls import OPERATORS, mapped
-from helpers import assert_accurate, sweep
+from helpers import DEVICES, assert_accurate, marks_of, sweep
 from tvmops import dtypes
 from tvmops.evaluation import suite
 from tvmops.evaluation.suite import Case, listed, real, stored
@@ -207,12 +207,12 @@ def test_any_call_is_within_its_bound(operator, dtype, data):
     assert_accurate(operator, Drawing(data, dtype).case(operator), dtype)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("target", [pytest.param(name, marks=marks_of(name)) for name in DEVICES], indirect=True)
 @pytest.mark.parametrize("operator", OPERATORS)
 @settings(max_examples=30)
 @given(data=st.data())
-def test_any_call_on_a_device_is_within_its_bound(operator, device_target, data):
-    assert_accurate(operator, Drawing(data, "float32").case(operator), target=device_target)
+def test_any_call_on_a_device_is_within_its_bound(operator, target, data):
+    assert_accurate(operator, Drawing(data, "float32").case(operator), target=target)
 
 
 @pytest.mark.parametrize("options", [{"logit_scale": -0.7}, {"logit_scale": -0.7, "softcap": 30.0}])

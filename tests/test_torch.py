@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tvmops
-from helpers import assert_close, assert_same, call_with, entropy, every_function, focal
+from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, on_every_target
 
 CLASSES, DENSE = torch.tensor([0, 5, -100, 2, 4]), torch.linspace(0, 1, 25).reshape(5, 5)
 FUNCTIONS = {
@@ -73,9 +73,9 @@ def test_gradients_match_finite_differences(function, default_target):
 
 
 @every
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@on_every_target("float32", "float16", "bfloat16")
 def test_backward_twice(function, dtype, default_target):
-    x = leaf(dtype=dtype)
+    x = leaf(dtype=getattr(torch, dtype))
     result = function(x)
     upstream = torch.randn_like(result)
     (first,) = torch.autograd.grad(result, x, upstream, retain_graph=True)
@@ -84,9 +84,9 @@ def test_backward_twice(function, dtype, default_target):
     (doubled,) = torch.autograd.grad(result, x, 2 * upstream, retain_graph=True)
     (again,) = torch.autograd.grad(result, x, upstream)
     assert kept.any()
-    assert kept.dtype == dtype
+    assert kept.dtype == x.dtype
     assert torch.equal(again, kept)
-    normal = kept.abs() >= torch.finfo(dtype).tiny
+    normal = kept.abs() >= torch.finfo(x.dtype).tiny
     assert torch.equal(doubled[normal], 2 * kept[normal])
 
 

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import tvmops
-from helpers import command, python, require_opencl
+from helpers import command, python, require_opencl, sweep
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted, record, write  # noqa: F401
 from tvmops import ops
 from tvmops.errors import SetupError
@@ -281,7 +281,7 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
     assert not emulator.memory
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("stop", sweep([signal.SIGINT, signal.SIGKILL], [signal.SIGINT]), ids=["Ctrl-C", "kill -9"])
 @pytest.mark.slow
 def test_the_same_command_resumes(calls, stop):  # noqa: F811
     log = write(calls.with_name("log"))
