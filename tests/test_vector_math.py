@@ -122,6 +122,20 @@ def test_every_target_computes_the_bits_of_the_cpu(dtype, device_target):
     assert_same(run_formula(formula, dtype, x, number=1.7, target=device_target), expected)
 
 
+@both_types
+@pytest.mark.parametrize("factor", [0.0, -3.0, -np.inf, np.nan])
+def test_zero_wins_over_infinity_and_not_over_nan(dtype, factor, target):
+    x = stored([0, -0.0, 2, -2, np.inf, -np.inf, np.nan], dtype)
+    same = np.full_like(x, factor)
+    with np.errstate(invalid="ignore"):
+        expected = np.where((np.isinf(x) & (same == 0)) | (np.isinf(same) & (x == 0)), 0, x * same)
+    for formula in [
+        lambda _, x, same: vector_math.scaled(x, same),
+        lambda number, x, _: vector_math.scaled(number.astype(dtype), x),
+    ]:
+        np.testing.assert_array_equal(run_formula(formula, dtype, x, same, number=factor, target=target), expected)
+
+
 def test_clamps_keep_nan():
     x = np.float32([-5, 0.5, 5, np.nan])
     assert_same(run_formula(lambda _, x: at_least(at_most(x, 1), 0), "float32", x), np.float32([0, 0.5, 1, np.nan]))

@@ -7,7 +7,7 @@ from tvmops.computes.graph import Axes, Graph, Map, Reduce, Step, position
 from tvmops.computes.loss import is_ignored, reciprocal
 from tvmops.computes.loss import rescale as rescale
 from tvmops.computes.softmax import Labelled, Rows, Softmax, Statistics, Terms, gradient_of, steps
-from tvmops.computes.vector_math import exp_of_minus, scaled, times
+from tvmops.computes.vector_math import FORMATS, choose, exp_of_minus, scaled, times
 
 
 def _of_probabilities(softmax: Softmax, target: Field) -> Terms:
@@ -24,7 +24,8 @@ def _even_share(graph: Graph) -> Field:
 
 def _share_of(share: Field, weight: Field) -> Field:
     """Without a share there is no term, whatever the class weighs: one over the count of an absent class is inf."""
-    return where(share.equals(0), 0, share * weight)
+    signed = FORMATS[weight.dtype].signed
+    return share * (weight.view(signed) & choose(share.equals(0), 0, -1, signed)).view(weight.dtype)
 
 
 def _smoothing_target(graph: Graph, axes: Axes, label: Field) -> Field:

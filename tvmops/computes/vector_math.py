@@ -150,8 +150,13 @@ def times(coefficient: Field, value: Field) -> Field:
 
 def scaled(a: Field, b: Field) -> Field:
     """The product, where 0 on either side wins over infinity of either sign, but not over NaN."""
+    # Each form has one comparison for an element, because AVX2 is slow to combine several.
+    if len(a.axes) != len(b.axes):
+        outer, inner = sorted((a, b), key=lambda factor: len(factor.axes))
+        vanishing = where(outer.equals(0), math.inf, choose(abs(outer).equals(math.inf), 0, math.nan, outer.dtype))
+        return where(abs(inner).equals(vanishing), 0, a * b)
     product = a * b
-    return where(is_nan(product) & (a.equals(a) & b.equals(b)), 0, product)
+    return where(is_nan(product), at_most(abs(a + b), 0), product)
 
 
 def finite(x: Field) -> Field:
