@@ -103,6 +103,15 @@ def test_a_large_tensor_can_be_shared_saved_and_changed_in_place():
     assert (result == 1).all()
 
 
+def test_autograd_adds_to_a_large_gradient_in_place():
+    tied, tokens, addresses = torch.randn(8000, 256, requires_grad=True), torch.arange(8), []
+    assert tied.nbytes >= pool.SMALLEST
+    loss = tvmops.linear_cross_entropy(torch.nn.functional.embedding(tokens, tied), tied, tokens, reduction="mean")
+    loss.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[1].data_ptr()))
+    loss.backward()
+    assert addresses == [tied.grad.data_ptr()]
+
+
 def test_without_the_pool_a_large_tensor_has_pytorch_s_own_storage(monkeypatch):
     monkeypatch.setattr(pool, "_chosen", lambda: 0)
     result = tvmops.label_smooth_grad(torch.from_numpy(LARGE), epsilon=0.5)

@@ -121,9 +121,9 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
     if size < pool.SMALLEST or not pool.limit():
         tensor = _empty_on_cpu(shape, strides, TYPES[dtype])
     else:
-        # Not as a view, which autograd would not let the user change in place.
-        storage = torch.from_numpy(pool.empty(size)).untyped_storage()
-        tensor = torch.empty(0, dtype=TYPES[dtype], device=_CPU).set_(storage, 0, shape)
+        # Not as a view, which autograd would not let the user change in place. Nor through a storage object, which
+        # counts as a second owner: autograd would then add another gradient to this one in a copy.
+        tensor = torch.frombuffer(pool.empty(size), dtype=TYPES[dtype]).resize_(shape)
     return Array(_SELF, tensor, shape, dtype, tensor.data_ptr())
 
 
