@@ -56,6 +56,12 @@ def run(step, given):
     return *figures, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def run_alone(step, given):
+    """`run` in a process of its own, whose peak memory is then its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(run, step, given).result()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
@@ -63,10 +69,11 @@ def main():
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
     given = parser.parse_args()
+    # A process that compiles kernels also holds the compiler, about 200 MB. Later ones load them from the cache.
+    print("Taking one step, so that the kernels are compiled before anything is measured.")
+    run_alone(tvmops_step, argparse.Namespace(**vars(given) | {"steps": 1}))
     for name, step in {"PyTorch": plain_step, "tvmops": tvmops_step}.items():
-        # Each has a process of its own, whose peak memory is then its own.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            losses, seconds, peak = process.submit(run, step, given).result()
+        losses, seconds, peak = run_alone(step, given)
         print(f"{name:8} losses {' '.join(f'{loss:.5f}' for loss in losses)}")
         print(f"{'':8} {statistics.median(seconds):.2f} s a step, {peak / 1e6:.0f} MB at the peak")
 
