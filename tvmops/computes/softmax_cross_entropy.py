@@ -24,6 +24,7 @@ def _even_share(graph: Graph) -> Field:
 
 def _share_of(share: Field, weight: Field) -> Field:
     """Without a share there is no term, whatever the class weighs: one over the count of an absent class is inf."""
+    # The weight's bits are masked, because `where` with one condition for a whole row is slow on AVX2.
     signed = FORMATS[weight.dtype].signed
     return share * (weight.view(signed) & choose(share.equals(0), 0, -1, signed)).view(weight.dtype)
 

@@ -153,8 +153,10 @@ def scaled(a: Field, b: Field) -> Field:
     # Each form has one comparison for an element, because AVX2 is slow to combine several.
     if len(a.axes) != len(b.axes):
         outer, inner = sorted((a, b), key=lambda factor: len(factor.axes))
+        # The size of `inner` that would make the product NaN. Nothing equals NaN, which stands for no such size.
         vanishing = where(outer.equals(0), math.inf, choose(abs(outer).equals(math.inf), 0, math.nan, outer.dtype))
         return where(abs(inner).equals(vanishing), 0, a * b)
+    # For 0 times infinity the sum is infinite, and is clamped to 0. For a NaN factor it stays NaN.
     product = a * b
     return where(is_nan(product), at_most(abs(a + b), 0), product)
 
