@@ -27,7 +27,6 @@ TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, nam
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST = ("float32", *dtypes.HALVES)
-_CPU = torch.device("cpu")
 # The allocator of PyTorch's compiled code skips the dispatcher, and takes a sixth of the time of ``torch.empty``.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _grad_enabled = torch.is_grad_enabled
