@@ -6,9 +6,10 @@ compile, and give other values than the tensor expression.
 
 from __future__ import annotations
 
-from tvmops.computes.graph import Axes, Map, Reduce, Step
 from tvmops.errors import BadValueError
-from tvmops.schedules.fields import kind_of, name_of, reachable
+from tvmops.lang.field import reachable
+from tvmops.lang.graph import Axes, Map, Pieces, Reduce, Step
+from tvmops.schedules.fields import kind_of, name_of
 
 
 def _names(axes: Axes) -> str:
@@ -17,6 +18,7 @@ def _names(axes: Axes) -> str:
 
 def check(step: Step) -> None:
     """Raise unless each array that a `Map` or a `Reduce` reads has the axes that its template gives it."""
+    step = step.step if isinstance(step, Pieces) else step
     if isinstance(step, Map):
         roots, allowed = [*step.stores.values(), *(total.inputs[0] for total in step.sums)], step.axes[:1]
     elif isinstance(step, Reduce):
@@ -29,3 +31,5 @@ def check(step: Step) -> None:
                 f"a compute reads {name_of(field)} over {_names(field.axes)}; "
                 f"expected {_names(step.axes)} or {_names(allowed)}, in the order of its step"
             )
+        if kind_of(field) == "operand" and field.axes and len(step.axes) == 3:
+            raise BadValueError(f"a compute reads the operand {name_of(field)} across rows; expected an array")

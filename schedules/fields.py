@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tvm import ir, tirx
 
-from tvmops.computes.field import Field
-from tvmops.errors import BadValueError
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.walk import walk
+from tvmops.schedules import tensors
 from tvmops.schedules.builder import Body, Expr
 
 #: Terms that a lane or a thread adds in the type of the arithmetic, before the sum goes on in float64.
 RUN = 16
 #: How each kind of reduction combines two values. 0 is neutral for both.
 COMBINE = {"sum": tirx.Add, "max": tirx.Max}
-#: Gives the value of a tensor's element, or of a variable, in a compute's body.
+#: Gives the value of a tensor's element in a compute's body.
 Read: TypeAlias = Callable[[Expr], Expr]
 
 
 def is_read(node: Expr) -> bool:
     """Whether `node` is for a `Read`."""
-    return isinstance(node, tirx.Var) or (isinstance(node, ir.Call) and node.op.name == "te.tensor_load")
+    return isinstance(node, ir.Call) and node.op.name == "te.tensor_load"
 
 
-def _read(field: Field, inputs: dict[object, tuple[Field, Expr]], node: Expr) -> Expr:
-    """A template never evaluates an index, so a body may read only at the position of the element that it computes."""
-    if isinstance(node, tirx.Var):
-        raise BadValueError(f"a compute uses the variable {node} as a value; expected position() or Graph.integer()")
-    (tensor, *indices), own = node.args, dict(zip(field.axes, field.tensor.op.axis, strict=True))
-    given, value = inputs[tensor.op]
-    for axis, at in zip(given.axes, indices, strict=True):
-        if axis not in own or not at.same_as(own[axis].var):
-            raise BadValueError(f"a compute reads its axis {axis.name} at {at}; expected the element's own position")
-    return value
+def _read(inputs: dict[object, Expr], node: Expr) -> Expr:
+    """A field reads its inputs only at the position of the element that it computes, so no index is evaluated."""
+    return inputs[node.args[0].op]
 
 
 class Values:
@@ -50,34 +44,21 @@ class Values:
         self._body, self._translate, self._supply = body, translate, supply
         self._values: dict[Field, Expr] = {}
 
-    def __getitem__(self, field: Field) -> Expr:
-        if field not in self._values:
-            value = self._supply(field)
-            if value is None:
-                assert field.source is None, f"the schedule does not supply the {field.source.kind} {field.source.name}"
-                inputs = {given.tensor.op: (given, self[given]) for given in field.inputs}
-                value = self._body.let(
-                    self._translate(field.tensor.op.body[0], functools.partial(_read, field, inputs))
-                )
+    def _missing_inputs(self, field: Field) -> tuple[Field, ...]:
+        if field not in self._values and (value := self._supply(field)) is not None:
             self._values[field] = value
+        assert field in self._values or not field.source, f"the schedule does not supply the {field.source}"
+        return () if field in self._values else field.inputs
+
+    def __getitem__(self, field: Field) -> Expr:
+        for one in walk([field], self._missing_inputs, id):
+            if one not in self._values:
+                body, inputs = (
+                    tensors.of(one).op.body[0],
+                    {given.tensor.op: self._values[given] for given in one.inputs},
+                )
+                self._values[one] = self._body.let(self._translate(body, functools.partial(_read, inputs)))
         return self._values[field]
-
-
-def reachable(roots: Iterable[Field], stop: Callable[[Field], bool] = lambda _: False) -> list[Field]:
-    """The fields that `roots` depend on, inputs first, without looking behind those for which `stop` holds."""
-    found: dict[Field, None] = {}
-
-    def visit(field: Field) -> None:
-        if field not in found:
-            if not stop(field):
-                needed = field.source.needed if field.source else None
-                for given in field.inputs if needed is None else (needed, *field.inputs):
-                    visit(given)
-            found[field] = None
-
-    for root in roots:
-        visit(root)
-    return list(found)
 
 
 def kind_of(field: Field) -> str:

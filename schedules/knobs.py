@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tvmops.errors import BadValueError
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
 
 
 def resolve(declared: tuple[Knob, ...], given: Mapping[str, int]) -> dict[str, int]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Reduce
-from tvmops.schedules.fields import COMBINE, kind_of, reachable
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Reduce
+from tvmops.schedules.fields import COMBINE, kind_of
+from tvmops.schedules.sizes import Count
 
 
 class Pass(NamedTuple):
@@ -34,22 +34,24 @@ def _pass(step: Reduce, reductions: tuple[Field, ...], stores: dict[str, Field],
 def of(step: Reduce) -> list[Pass]:
     """The passes in their order."""
 
-    def reductions_under(*roots: Field) -> list[Field]:
-        return [field for field in reachable(roots) if kind_of(field) in COMBINE]
-
-    @functools.cache
-    def level(reduction: Field) -> int:
-        return 1 + max((level(other) for other in reductions_under(reduction) if other is not reduction), default=0)
-
+    #: For each field: the longest chain of reductions that ends in it.
+    levels: dict[Field, int] = {}
     groups: dict[tuple[int, Field | None], list[Field]] = {}
-    for reduction in reductions_under(*step.stores.values()):
-        assert reduction.source
+    for field in reachable(step.stores.values()):
+        needed, is_reduction = field.source.needed if field.source else None, kind_of(field) in COMBINE
+        before = (levels[given] for given in (*field.inputs, needed) if given is not None)
+        levels[field] = is_reduction + max(before, default=0)
         # A total without axes comes from an earlier step.
-        if reduction.axes:
-            groups.setdefault((level(reduction), reduction.source.needed), []).append(reduction)
+        if is_reduction and field.axes:
+            groups.setdefault((levels[field], needed), []).append(field)
     found = [_pass(step, tuple(groups[key]), {}, key[1]) for key in sorted(groups, key=lambda key: key[0])]
     stores = {name: field for name, field in step.stores.items() if step.axes[1] in field.axes}
     return [*found, _pass(step, (), stores, None)] if stores else found
+
+
+def extents(step: Reduce) -> tuple[Count, ...]:
+    """The outer, the reduced and the inner extent, which is 1 for rows."""
+    return (*(Count(axis.name) for axis in step.axes), Count(1))[:3]
 
 
 def result_stores(step: Reduce) -> dict[str, Field]:

@@ -6,8 +6,8 @@ import functools
 import operator
 
 from tvmops import dtypes
-from tvmops.computes.graph import Axes, Graph
-from tvmops.runtime.plan import HEADER, STATUS, Launch, Plan, Size
+from tvmops.formats.plan import HEADER, STATUS, Launch, Plan, Size
+from tvmops.lang.graph import Axes, Graph
 from tvmops.schedules.sizes import Count
 
 _ALIGNMENT = 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvmops.runtime.plan import Size
+from tvmops.formats.plan import Size
 
 
 def _operator(symbol: str) -> Callable[[Count, Count | int], Count]:

@@ -8,7 +8,8 @@ from unittest import mock
 
 from helpers import command
 from tvmops.cli import common
-from tvmops.runtime import host, manifest
+from tvmops.formats import manifest
+from tvmops.runtime import host
 
 HOST = host.architectures()[-1]
 _FOLDER = tempfile.TemporaryDirectory(prefix="tvmops-bundles-")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tvmops import dtypes, ops
-from tvmops.evaluation.suite import Case, listed, stored
+from tvmops.checks.suite import Case, stored
+from tvmops.nested import listed
 
 OPERATORS = ops.catalogue()
 

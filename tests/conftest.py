@@ -1,6 +1,7 @@
 import functools
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from hypothesis import HealthCheck, settings
 import tvmops
 from emulator.driver import Emulator
 from helpers import DEVICES, TARGETS, marks_of, require_opencl, require_program
-from tvmops.frameworks.array import Array
-from tvmops.runtime import places
+from tvmops.arrays import validate
+from tvmops.arrays.array import Array
+from tvmops.runtime import kernels, places
+from tvmops.tracing.functions import OPERATORS
 
 # The tests keep their kernels between runs, apart from the user's own kernels and tuning log.
 for name in [name for name in os.environ if name.startswith("TVMOPS_")]:
@@ -29,6 +32,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def apart_from_other_tests():
+    """A test neither meets the prepared calls of another, nor leaves its operators to the next."""
+    kernels.prepared.clear()
+    with mock.patch.dict(OPERATORS):
+        yield
 
 
 @pytest.fixture
@@ -73,10 +84,8 @@ device_target = pytest.fixture(
 @pytest.fixture
 def default_target(target, monkeypatch):
     """Calls that name no target run on each in turn."""
-    place = tvmops.ops.checks.place
-    monkeypatch.setattr(
-        tvmops.ops.checks, "place", lambda function, given, *rest: place(function, given or target, *rest)
-    )
+    place = validate.place
+    monkeypatch.setattr(validate, "place", lambda function, given, *rest: place(function, given or target, *rest))
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import types
 from pathlib import Path
 from unittest import mock
 
@@ -20,13 +19,14 @@ from click.testing import CliRunner
 
 import tvmops
 from tvmops import dtypes, ops
+from tvmops.arrays import device, ndarray
+from tvmops.arrays.output import Output
+from tvmops.checks import accuracy
 from tvmops.cli import main
-from tvmops.computes.graph import Map
-from tvmops.evaluation import accuracy
-from tvmops.frameworks import device, ndarray
-from tvmops.ops.output import Output
+from tvmops.formats.spec import Entry, KernelSpec, Kind, params
+from tvmops.lang.graph import Map
 from tvmops.runtime import kernels, places
-from tvmops.runtime.spec import Entry, KernelSpec, Kind, params
+from tvmops.tracing.functions import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("opencl", "cuda-emulated", "cuda")
@@ -106,7 +106,11 @@ def loading(change):
     def changed(*key):
         return dataclasses.replace(specify(*key), **change(specify(*key)))
 
-    with mock.patch.object(kernels, "specify", changed), mock.patch.dict(kernels.loaded, clear=True):
+    with (
+        mock.patch.object(kernels, "specify", changed),
+        mock.patch.dict(kernels.loaded, clear=True),
+        mock.patch.dict(kernels.prepared, clear=True),
+    ):
         yield
 
 
@@ -136,6 +140,13 @@ def require_module(name, imported=True):
             pytest.fail(f"needs the package {name}")
         pytest.skip(f"needs the package {name}", allow_module_level=True)
     return importlib.import_module(name) if imported else None
+
+
+def replace_function(monkeypatch, name, function):
+    """Make commands and checks find `function` in place of the operator's function of its name."""
+    operator = OPERATORS[name]
+    functions = tuple(function if one.__name__ == function.__name__ else one for one in operator.functions)
+    monkeypatch.setitem(OPERATORS, name, operator._replace(functions=functions))
 
 
 def spec_of(operator, step, variant, dtype, target, arch):
@@ -195,12 +206,13 @@ def run_formula(formula, dtype, *arrays, number=0.0, target="llvm"):
         return [Map(axes, {"result": graph.result(value)})]
 
     scalars = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "number"))
-    entry = Entry("trial", "forward", (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")))
+    entry = Entry(
+        "trial", "forward", (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")), compute
+    )
     place = places.for_host_arrays(target)
     given = [device.take(place, ndarray.wrap(values)) for values in arrays]
     result = Output("trial", given[0], given[0].shape, dtype)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TVMOPS_CACHE_DIR=folder):
-        sys.modules["tvmops.computes.trial"] = types.SimpleNamespace(forward=compute)
         run = place.kernel(entry, dtype, dtypes.PRECISION[dtype])
     run(given[0].size, number, *(slot for array in given for slot in array.operand(array.shape)), result.address)
     return result.deliver()

@@ -13,7 +13,7 @@ import tvmops
 from helpers import ROOT, assert_close, require_module, require_opencl
 
 
-@pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name != "Error"])
+@pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name not in ("Error", "lang")])
 def test_docstring_example(name):
     (example,) = doctest.DocTestFinder().find(getattr(tvmops, name), extraglobs={"np": np})
     failed, attempted = doctest.DocTestRunner().run(example)

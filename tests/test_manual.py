@@ -11,7 +11,7 @@ from bundle_helpers import command_here
 from helpers import ROOT, command, python
 from tuning_helpers import own_logs  # noqa: F401
 from tvmops.cli import main
-from tvmops.runtime import jsonl, manifest, workloads
+from tvmops.formats import jsonl, manifest, workloads
 
 PAGES = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("commands", "bundles", "tuning")}
 TRAIN = "import numpy as np, tvmops; print(tvmops.label_smooth_grad(np.full(9, 2, np.float32), epsilon=0.5).sum())"

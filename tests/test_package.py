@@ -1,6 +1,7 @@
 """The package's layers, its public names, and its installation."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -12,35 +13,58 @@ import tvmops
 from helpers import ROOT, python
 from tvmops import ops
 
-# What each layer may import when it is itself imported. The runtime reaches the compiler inside a function.
-LAYERS = {
-    "runtime": {"runtime"},
-    "frameworks": {"frameworks", "runtime", "torch", "pyopencl", "jax", "tvmops"},
-    "torch": {"torch", "tvmops", "ops", "frameworks"},
-    "ops": {"ops", "frameworks", "runtime"},
-    "computes": {"computes", "runtime", "tvm"},
-    "schedules": {"schedules", "computes", "runtime", "tvm"},
-    "compiler": {"compiler", "schedules", "computes", "runtime", "tvm"},
+#: Each layer imports only from those before it.
+LAYERS = (
+    "errors version dtypes nested formats lang runtime arrays tracing ops workers checks torch bench tuning aot cli"
+)
+#: The compiler takes seconds to load. It builds on the first layers, and the others import it only inside a function.
+COMPILER, UNDER_THE_COMPILER = {"schedules", "compiler"}, {"errors", "dtypes", "formats", "lang", "runtime"}
+PACKAGE = ROOT / "tvmops"
+MODULES = {
+    ".".join(("tvmops", *path.relative_to(root).with_suffix("").parts)).removesuffix(".__init__"): path
+    for root, folder in ((PACKAGE, PACKAGE), (ROOT, ROOT / "schedules"))
+    for path in folder.rglob("*.py")
 }
 
 
-def imported(path):
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((prefix + alias.name).removeprefix("tvmops.").partition(".")[0] for alias in node.names)
+def imported(module, also_in_functions):
+    tree = ast.parse(MODULES[module].read_text())
+    hints = {node for one in tree.body if isinstance(one, ast.If) for node in ast.walk(one)}
+    for node in set(ast.walk(tree) if also_in_functions else tree.body) - hints:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_import_directions(layer):
-    names = {name for path in (ROOT / "tvmops" / layer).rglob("*.py") for name in imported(path)}
-    assert layer in names
-    assert names - sys.stdlib_module_names - {"numpy", "dtypes", "errors"} <= LAYERS[layer]
+def layer_of(module):
+    return (*module.split("."), "")[1]
+
+
+@pytest.mark.parametrize("layer", [*LAYERS.split(), *sorted(COMPILER)])
+def test_imports_point_one_way(layer):
+    own = [module for module in MODULES if layer_of(module) == layer]
+    at_once, later = ({name for module in own for name in imported(module, deep)} for deep in (False, True))
+    ours = {layer_of(name) for name in later if name in MODULES}
+    assert own
+    if layer in COMPILER:
+        assert ours <= UNDER_THE_COMPILER | {"schedules", layer}
+        return
+    order = LAYERS.split()
+    assert ours <= {*order[: order.index(layer) + 1], *COMPILER, *[""] * (layer == "torch")}
+    if order.index(layer) < order.index("aot"):
+        assert not {name for name in at_once if name.partition(".")[0] == "tvm" or layer_of(name) in COMPILER}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module: {name for name in imported(module, True) if name in MODULES} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES) > 150
 
 
 def test_the_public_names_are_the_operators():
     functions = {function.__name__ for operator in ops.catalogue().values() for function in operator.functions}
-    assert set(tvmops.__all__) == {"Error", "load_bundle", "tune", *functions}
+    assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions}
 
 
 def test_a_program_without_bfloat16_never_imports_ml_dtypes():

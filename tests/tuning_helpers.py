@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tvmops.compiler import entry, toolchain
-from tvmops.runtime import kernels, llvm, records, tuned
-from tvmops.runtime.records import Record
+from tvmops.formats import records
+from tvmops.formats.records import Record
+from tvmops.runtime import kernels, llvm, tuned
 from tvmops.tuning import measure
 
 KERNEL = "label_smooth.gradient.general.float32"

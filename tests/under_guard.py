@@ -10,8 +10,8 @@ import numpy as np
 
 from calls import OPERATORS, bits, calls_of, cases, mapped
 from tvmops import dtypes
-from tvmops.evaluation import accuracy
-from tvmops.frameworks import ndarray
+from tvmops.arrays import array
+from tvmops.checks import accuracy
 from tvmops.runtime import kernels, llvm
 
 ROOM = 64 << 20
@@ -58,18 +58,18 @@ class Guard:
     def run(self, call, expected):
         """Inputs, ``out`` and the arrays that the call makes for itself are all guarded."""
         print(call, "at the end" if self.at_end else "at the start", flush=True)
-        self.used, allocate = 0, ndarray.allocate
+        self.used, allocate = 0, array.allocate
         out = mapped(self.blank, expected[0][1] if call.function.__name__.endswith("_and_grad") else expected[0])
-        ndarray.allocate = self.empty
+        array.allocate = self.empty
         try:
             assert bits(call.run(self.place, out=out)) == bits(expected)
         finally:
-            ndarray.allocate = allocate
+            array.allocate = allocate
 
     def run_backward(self, operator, case, dtype, random):
         print(operator, "through autograd", case.arguments[0].shape, flush=True)
         self.used = 0
-        with mock.patch.object(ndarray, "allocate", self.empty):
+        with mock.patch.object(array, "allocate", self.empty):
             shares = [found.share for _, found in accuracy.through_autograd(operator, case, dtype, random, "llvm")]
         assert self.used
         assert max(shares) <= 1

@@ -12,8 +12,8 @@ import libraries
 import tvmops
 from helpers import loading
 from tvmops import ops
-from tvmops.evaluation import accuracy
-from tvmops.evaluation.suite import Case, stored
+from tvmops.checks import accuracy
+from tvmops.checks.suite import Case, stored
 from tvmops.runtime import artifact, kernels, opencl, tuned
 
 operator, dtype, *fault = sys.argv[1:]

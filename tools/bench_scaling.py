@@ -7,27 +7,28 @@ import statistics
 import sys
 
 from tvmops import ops
-from tvmops.evaluation import benchmark, contenders, rigs, suite
+from tvmops.bench import benchmark, contenders, timers
+from tvmops.checks import suites
 
 LIMIT, TURNS = 12, 7
 
 
-def growth(rig, operator):
+def growth(timer, operator):
     """How many times longer the larger step takes, in turns that alternate, and how many times the extra bytes."""
-    workload = suite.load(operator).benchmarks[0]
+    workload = suites.load(operator).benchmarks[0]
     # Ten copies of a model's gradients would not fit, so there the benchmark is the larger of the two.
     shares = (0.1, 1) if len(workload.shape) == 1 else (1, 10)
     problems = (benchmark.problem_of(operator, workload, quick=False, rows=share) for share in shares)
-    small, large = (rig.contenders(problem)[contenders.OURS].step for problem in problems)
-    time = statistics.median(rig.burst(large, 0.1) / rig.burst(small, 0.1) for _ in range(TURNS))
+    small, large = (timer.contenders(problem)[contenders.OURS].step for problem in problems)
+    time = statistics.median(timer.burst(large, 0.1) / timer.burst(small, 0.1) for _ in range(TURNS))
     # Below a megabyte, the resident size tells nothing.
-    return time, max(rig.memory(large), 1e6) / max(rig.memory(small), 1e6)
+    return time, max(timer.memory(large), 1e6) / max(timer.memory(small), 1e6)
 
 
 if __name__ == "__main__":
-    rig, worst = rigs.Rig(with_torch=True), 0
+    timer, worst = timers.Timer(with_torch=True), 0
     for operator in sys.argv[1:] or ops.catalogue():
-        time, memory = growth(rig, operator)
+        time, memory = growth(timer, operator)
         worst = max(worst, time, memory)
         print(f"{operator:34} time {time:5.1f}×  memory {memory:5.1f}×", flush=True)
     sys.exit(worst > LIMIT)

@@ -19,14 +19,15 @@ import numpy as np
 
 import tvmops
 from tvmops import dtypes, ops
-from tvmops.evaluation import benchmark
-from tvmops.runtime import host, kernels, records, tuned
-from tvmops.runtime.workloads import Workload
+from tvmops.bench import benchmark
+from tvmops.formats import records
+from tvmops.formats.workloads import Workload
+from tvmops.runtime import host, kernels, tuned
 from tvmops.tuning import setup, tasks, verdict
 from tvmops.tuning.builders import Builders
+from tvmops.tuning.candidates import CompilingSource
 from tvmops.tuning.measure import Request
-from tvmops.tuning.stations import Local
-from tvmops.tuning.supply import Compiling
+from tvmops.tuning.measurers import LocalMeasurer
 
 FOLDER = Path("build/tuning")
 SEEDS, SEARCH_TRIALS = range(4), 32
@@ -55,18 +56,21 @@ def tune(name, call, trials=None, seconds=None, seed=0, guided=True):
 @contextlib.contextmanager
 def referee(target="llvm"):
     """Gives a function that times some knobs afresh, each as a share of the default's time."""
-    with contextlib.closing(Builders(portable=False)) as builders, contextlib.closing(Local(target)) as station:
-        supply = Compiling(builders, station.identity, 0)
+    with (
+        contextlib.closing(Builders(portable=False)) as builders,
+        contextlib.closing(LocalMeasurer(target)) as measurer,
+    ):
+        source = CompilingSource(builders, measurer.identity, 0)
 
         def shares(task, field):
-            use, declared = task.uses[0], supply.declared(task.form)
-            defaults = dict(zip((f.name for f in use.forms), supply.build([(f, ()) for f in use.forms]), strict=True))
-            built = supply.build([(task.form, tuned.fit(declared, knobs)) for knobs in field])
-            reply = station.answer(Request(use.workload, target, task.form.name, use.sizes, defaults, built, 41, 2))
+            use, declared = task.uses[0], source.declared(task.form)
+            defaults = dict(zip((f.name for f in use.forms), source.build([(f, ()) for f in use.forms]), strict=True))
+            built = source.build([(task.form, tuned.fit(declared, knobs)) for knobs in field])
+            reply = measurer.answer(Request(use.workload, target, task.form.name, use.sizes, defaults, built, 41, 2))
             assert reply.outcome == "ok", reply.detail
             return [verdict.ratio(times, reply.times[0]) for times in reply.times[1:]]
 
-        yield station.identity, shares
+        yield measurer.identity, shares
 
 
 def rate():

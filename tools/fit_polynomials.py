@@ -1,6 +1,6 @@
-"""Fit the polynomials of `tvmops.computes.vector_math` and print them as `tvmops/computes/coefficients.py`.
+"""Fit the polynomials of `tvmops.lang.vector_math` and print them as `tvmops/lang/coefficients.py`.
 
-python tools/fit_polynomials.py > tvmops/computes/coefficients.py
+python tools/fit_polynomials.py > tvmops/lang/coefficients.py
 """
 
 import mpmath as mp
@@ -18,6 +18,15 @@ FITS = [
         lambda f: mp.log1p(f) / f / mp.ln2,
         (mp.sqrt(0.5) - 1, mp.sqrt(2) - 1),
         {"float32": 8, "float64": 20},
+    ),
+    ("ATAN", "atan(√s) / √s", lambda s: mp.atan(mp.sqrt(s)) / mp.sqrt(s), (0, 1), {"float32": 8, "float64": 20}),
+    ("ERF", "erf(√s) / √s", lambda s: mp.erf(mp.sqrt(s)) / mp.sqrt(s), (0, 1), {"float32": 6, "float64": 12}),
+    (
+        "ERFC",
+        "-log erfc(t + 2) / (t + 2)",
+        lambda t: -mp.log(mp.erfc(t + 2)) / (t + 2),
+        (-1, 4),
+        {"float32": 8, "float64": 23},
     ),
 ]
 

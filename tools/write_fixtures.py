@@ -25,9 +25,10 @@ import click
 
 import tvmops
 from tvmops import cli, dtypes, ops
-from tvmops.frameworks import copying
-from tvmops.runtime import buckets, tuned
-from tvmops.runtime.spec import Form, KernelSpec, Knobs
+from tvmops.arrays import copying
+from tvmops.formats import buckets
+from tvmops.formats.spec import Form, KernelSpec, Knobs
+from tvmops.runtime import tuned
 from tvmops.tuning.tasks import Outcome
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"

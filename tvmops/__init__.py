@@ -1,7 +1,9 @@
 """Fast, exact training operators, compiled by TVM."""
 
+from tvmops import lang
 from tvmops.errors import Error
 from tvmops.ops.clip_by_global_norm_ import clip_by_global_norm_
+from tvmops.ops.decorators import elementwise, rowwise
 from tvmops.ops.global_norm import global_norm
 from tvmops.ops.label_smooth import label_smooth, label_smooth_grad
 from tvmops.ops.linear_cross_entropy import (
@@ -25,16 +27,19 @@ from tvmops.ops.softmax_cross_entropy import (
 )
 from tvmops.ops.softmax_focal_loss import softmax_focal_loss, softmax_focal_loss_and_grad, softmax_focal_loss_grad
 from tvmops.runtime.kernels import load_bundle
-from tvmops.tuning import tune
+from tvmops.tuning.api import tune
+from tvmops.version import VERSION as _VERSION
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "Error",
     "clip_by_global_norm_",
+    "elementwise",
     "global_norm",
     "label_smooth",
     "label_smooth_grad",
+    "lang",
     "linear_cross_entropy",
     "linear_cross_entropy_and_grad",
     "linear_cross_entropy_grad",
@@ -45,6 +50,7 @@ __all__ = [
     "normalize_grad",
     "p_norm",
     "p_norm_grad",
+    "rowwise",
     "sigmoid_cross_entropy_with_logits",
     "sigmoid_cross_entropy_with_logits_and_grad",
     "sigmoid_cross_entropy_with_logits_grad",

@@ -17,6 +17,10 @@ class BadTypeError(Error, TypeError):
     """An argument has a type that the operator cannot take."""
 
 
+class FormulaError(Error, TypeError, ValueError):
+    """A user's formula does something that no kernel can."""
+
+
 class SetupError(Error, RuntimeError):
     """The machine lacks something that is needed to build or run a kernel."""
 

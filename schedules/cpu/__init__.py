@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.computes.graph import Copy, Graph, Map, Matmul, Reduce, Scalars, Step
-from tvmops.runtime.plan import Plan
-from tvmops.runtime.spec import Knob
-from tvmops.schedules.cpu import copy, matmul, reduce
+from tvmops.formats.plan import Plan
+from tvmops.formats.spec import Knob
+from tvmops.lang.graph import Copy, Graph, Map, Matmul, Pieces, Reduce, Scalars, Step
+from tvmops.schedules.cpu import copy, matmul, pieces, reduce
 from tvmops.schedules.cpu import map as elementwise
 from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.operands import single_value
@@ -20,14 +20,19 @@ _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine],
     Scalars: (elementwise.schedule_scalars, lambda _: ()),
     Reduce: (reduce.schedule, reduce.knobs),
     Matmul: (matmul.schedule, matmul.knobs),
+    Pieces: (pieces.schedule, lambda _: ()),
     Copy: (copy.schedule, lambda _: ()),
 }
+
+
+def _knobs(step: Step, machine: Machine) -> tuple[Knob, ...]:
+    return pieces.knobs(step, machine) if isinstance(step, Pieces) else _TEMPLATES[type(step)][1](machine)
 
 
 def knobs(steps: list[Step], machine: Machine) -> tuple[Knob, ...]:
     """The knobs of the templates that `steps` use."""
     widths = tuple(size for size in (16, 32, 64) if size <= machine.vector_bytes)
-    own = dict.fromkeys(knob for step in steps for knob in _TEMPLATES[type(step)][1](machine))
+    own = dict.fromkeys(knob for step in steps for knob in _knobs(step, machine))
     return Knob("vector_bytes", machine.vector_bytes, widths), *own
 
 

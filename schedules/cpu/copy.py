@@ -9,7 +9,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.graph import Copy
+from tvmops.lang.graph import Copy
 from tvmops.schedules.builder import Expr, least, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory
 from tvmops.schedules.cpu.packing import transpose

@@ -10,19 +10,19 @@ import functools
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Map, Scalars, Shortcut
-from tvmops.runtime.plan import STATUS
-from tvmops.runtime.spec import Knob
+from tvmops.formats.plan import STATUS
+from tvmops.formats.spec import Knob
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Map, Scalars, Shortcut
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
 from tvmops.schedules.cpu import stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
-from tvmops.schedules.cpu.operands import Block, Reader
+from tvmops.schedules.cpu.operands import USUAL_WIDTH, Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.rows import Rows, look_up
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
-from tvmops.schedules.fields import RUN, kind_of, name_of, reachable
+from tvmops.schedules.fields import RUN, kind_of, name_of
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
 
@@ -36,7 +36,9 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         Knob("map_prefetch", 2048, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
         Knob("map_depth", 20, (8, 12, 16, 20, 24, 32, 1000)),  # the longest chain of operations in one loop
         Knob("map_stream_megabytes", 16, (4, 16, 64, 1 << 20)),  # results from this size on bypass the caches
-        Knob("map_width", 3, (2, 3, 4, 5, 6), is_width=True),  # values are repeated along such rows by shuffles
+        Knob(
+            "map_width", USUAL_WIDTH, (2, 3, 4, 5, 6), is_width=True
+        ),  # values are repeated along such rows by shuffles
     )
 
 
@@ -53,12 +55,9 @@ class _Loop:
         roots = [*self.first.stores.values(), *self.first.terms, *self.first.doubts]
         fields = reachable([*roots, *step.stores.values(), *self.terms], stop=lambda field: field.axes != step.axes)
         fields = [field for field in fields if field.axes]
-        self.arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
-        self.readers = {
-            field: Reader(f, field, capacity, self.lanes)
-            for field in fields
-            if kind_of(field) == "operand" and field.axes == step.axes
-        }
+        whole = [field for field in fields if field.axes == step.axes]
+        self.arrays = {field: f.array(name_of(field), field.dtype) for field in whole if kind_of(field) == "array"}
+        self.readers = {field: Reader(f, field, capacity, self.lanes) for field in whole if kind_of(field) == "operand"}
         partial = [field for field in fields if field.axes != step.axes]
         self.rows = Rows(f, partial, f.slot(step.axes[1].name), capacity) if partial else None
         cuts = stages.cut(roots, lambda field: field.axes != step.axes or not field.inputs, program.knobs["map_depth"])
@@ -184,14 +183,9 @@ def _read_total(totals: Count, number: int, f: Kernel) -> Expr:
     return f.workspace(totals, "float64").load(number)
 
 
-def schedule(program: Program, step: Map) -> None:
-    """Add the launches of `step`."""
-    length, block = program.knobs["map_task"], program.knobs["map_block"]
-    size = program.derive("size", elements(step.axes))
-    tasks = program.derive("tasks", Count(step.when).pick(size.pieces(length), 0))
-    partials = program.reserve(tasks * (8 * len(step.sums)))
-
-    f = program.kernel("map")
+def kernel(program: Program, step: Map, size: Count, length: int, partials: Count | None = None) -> Kernel:
+    """The kernel whose tasks each take `length` elements, and leave their sums at `partials` in the workspace."""
+    f, block = program.kernel("map"), program.knobs["map_block"]
     if step.only_if is not None:
         with f.when(tirx.Not(f.uniform(step.only_if))):
             f.leave()
@@ -199,7 +193,17 @@ def schedule(program: Program, step: Map) -> None:
     with f.loop(f.task * length, end, block) as start:
         loop.block(start, f.let(least(block, end - start)))
     for number, total in enumerate(loop.totals):
+        assert partials
         f.workspace(partials, "float64").store(f.task * len(step.sums) + number, f.fold(total.value, tirx.Add))
+    return f
+
+
+def schedule(program: Program, step: Map) -> None:
+    """Add the launches of `step`."""
+    length, size = program.knobs["map_task"], program.derive("size", elements(step.axes))
+    tasks = program.derive("tasks", Count(step.when).pick(size.pieces(length), 0))
+    partials = program.reserve(tasks * (8 * len(step.sums)))
+    f = kernel(program, step, size, length, partials)
     program.launch(f, tasks, step.flush_subnormals)
     if step.sums:
         _join(program, step, tasks, partials)

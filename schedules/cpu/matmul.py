@@ -9,9 +9,9 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Matmul
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.field import Field
+from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine

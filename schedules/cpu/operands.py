@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field, Source
-from tvmops.computes.graph import placeholder
-from tvmops.computes.storage import decode, stored_as
-from tvmops.runtime.spec import Operand
+from tvmops.formats.spec import Operand
+from tvmops.lang.field import Field, Source
+from tvmops.lang.graph import placeholder
+from tvmops.lang.storage import decode, stored_as
 from tvmops.schedules.builder import Expr, greatest, index, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Function, Memory, convert, shuffle, spread, zeros
 from tvmops.schedules.cpu.program import Kernel, Program
@@ -21,6 +21,8 @@ from tvmops.schedules.fields import name_of
 
 #: Bytes to read ahead in an operand that is converted.
 _AHEAD = 2048
+#: The repeat that has code of its own, unless a knob names another.
+USUAL_WIDTH = 3
 
 
 def repeat_items(
@@ -30,7 +32,7 @@ def repeat_items(
 
     A vector may run into the next item, which then overwrites it.
     """
-    lanes, fixed = program.machine.lanes(to.dtype), program.knobs["map_width"]
+    lanes, fixed = program.machine.lanes(to.dtype), program.knobs.get("map_width", USUAL_WIDTH)
     wanted = f.let(quotient(skip + count + repeat - 1, repeat))
     with f.when(repeat == fixed), f.loop(0, wanted, lanes) as item:
         vector = [items.load(item, lanes)]
@@ -133,6 +135,13 @@ def _write_stage(program: Program, dtype: str, f: Function) -> None:
         repeat_items(program, f, items, staged, repeat, skip, count)
 
 
+def stage(f: Kernel, field: Field, start: Expr, count: Expr, to: Memory, spare: Memory) -> None:
+    """Write an operand's values at `count` positions from `start`. `spare` has room for as many."""
+    write = functools.partial(_write_stage, f.program, field.dtype)
+    helper = f.program.helper(f"stage_{field.dtype}", "slots start count to spare", write)
+    f.call(helper, f.slot_address(f"{name_of(field)}.address"), start, count, to.address, spare.address)
+
+
 class Block(NamedTuple):
     """An operand's values in one block."""
 
@@ -153,17 +162,14 @@ class Reader:
     def __init__(self, kernel: Kernel, field: Field, capacity: int, lanes: int) -> None:
         self._kernel, self._dtype, name = kernel, field.dtype, name_of(field)
         self._staged, self._spare = (kernel.scratch(max(capacity, lanes), field.dtype) for _ in range(2))
-        self._slots = kernel.slot_address(f"{name}.address")
+        self._field = field
         self._operand = Operand(*(kernel.slot(f"{name}.{part}") for part in Operand._fields))
         self._single = tirx.any(self._operand.code == 0, self._operand.outer * self._operand.inner == 1)
         with kernel.when(self._single):
             self._stage(0, lanes)
 
     def _stage(self, start: Expr, count: Expr) -> None:
-        program = self._kernel.program
-        write = functools.partial(_write_stage, program, self._dtype)
-        stage = program.helper(f"stage_{self._dtype}", "slots start count to spare", write)
-        self._kernel.call(stage, self._slots, start, count, self._staged.address, self._spare.address)
+        stage(self._kernel, self._field, start, count, self._staged, self._spare)
 
     def block(self, start: Expr, count: Expr) -> Block:
         """The values from position `start`: in the operand's own memory where they lie there as they are needed."""

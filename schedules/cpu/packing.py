@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvmops.computes.field import Field
+from tvmops.lang.field import Field
 from tvmops.schedules.builder import Expr, least, pick
 from tvmops.schedules.cpu.builder import Function, first_lanes, shuffle, zeros
 from tvmops.schedules.cpu.program import Kernel

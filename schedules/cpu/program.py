@@ -9,9 +9,9 @@ from typing import Any
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Graph
-from tvmops.runtime.plan import Launch, Plan
+from tvmops.formats.plan import Launch, Plan
+from tvmops.lang.field import Field
+from tvmops.lang.graph import Graph
 from tvmops.schedules.builder import Expr
 from tvmops.schedules.cpu.builder import Function, Memory, spread
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine

@@ -12,18 +12,21 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Reduce
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import PIECE, Reduce
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, first_lanes, zeros
 from tvmops.schedules.cpu.machine import Machine
+from tvmops.schedules.cpu.operands import Reader
 from tvmops.schedules.cpu.program import Kernel, Program
-from tvmops.schedules.cpu.sweeps import Sweep, Tile
+from tvmops.schedules.cpu.sweeps import Sweep, extents
+from tvmops.schedules.cpu.tiles import LONGEST_STAGED, Tile, TileReader
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import COMBINE, kind_of, name_of
 from tvmops.schedules.passes import Pass
+from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
 
 #: Tasks to aim for when the axis is cut, and the fewest rows in a chunk, which keeps the partial results small.
@@ -55,8 +58,8 @@ class _Cuts(NamedTuple):
     chunks: Count
 
 
-def _cut(program: Program, step: Reduce) -> _Cuts:
-    outer, length, inner = (Count(axis.name) for axis in step.axes)
+def _cut(program: Program, step: Reduce, is_staged: bool) -> _Cuts:
+    outer, length, inner = passes.extents(step)
     capacity, work = program.knobs["reduce_tile"], Count(program.knobs["reduce_task"])
     inners = program.derive("inners", inner.at_most(capacity).at_least(1))
     outers = program.derive("outers", (work // (length.at_least(1) * inners)).at_most(Count(capacity) // inners))
@@ -67,16 +70,23 @@ def _cut(program: Program, step: Reduce) -> _Cuts:
     writes = len(passes.result_stores(step)) < len(step.stores)
     wanted = Count(_ENOUGH_WRITING_TASKS if writes else _ENOUGH_TASKS).pieces(tiles.at_least(1))
     chunk = length.pieces(wanted).at_least(work // inners).rounded_up(_SHORTEST_CHUNK).at_least(_SHORTEST_CHUNK)
-    chunk = program.derive("chunk", chunk)
+    chunk = program.derive("chunk", chunk.at_most(LONGEST_STAGED) if is_staged else chunk)
     return _Cuts(outers, inners, tiles, chunk, program.derive("chunks", length.pieces(chunk).at_least(1)))
 
 
 class _Template:
-    def __init__(self, program: Program, step: Reduce) -> None:
-        self.program, self.step, self.cuts = program, step, _cut(program, step)
+    def __init__(self, program: Program, step: Reduce, cuts: _Cuts | None = None) -> None:
+        found = [
+            field
+            for field in reachable(step.stores.values(), lambda field: not field.axes)
+            if kind_of(field) == "operand"
+        ]
+        self.operands = [field for field in found if field.axes == step.axes]
+        self.row_operands = [field for field in found if field.axes == step.axes[:1]]
+        self.program, self.step, self.cuts = program, step, cuts or _cut(program, step, bool(self.operands))
         self.capacity = program.knobs["reduce_tile"]
         self.passes = passes.of(step)
-        self.results = program.derive("results", Count(step.axes[0].name) * Count(step.axes[2].name))
+        self.results = program.derive("results", elements(step.axes[::2]))
         size = (self.cuts.chunks > 1).pick(self.cuts.chunks * self.results * 8, 0)
         self.partials = {field: program.reserve(size) for work in self.passes for field in work.reductions}
 
@@ -84,7 +94,8 @@ class _Template:
         """A kernel, its tile, and where each pass keeps its results: in the same scratch memory for every kernel."""
         f, cuts = self.program.kernel(role), self.cuts
         private = {field: f.scratch(self.capacity, field.dtype) for field in self.partials}
-        outer, length, inner = (f.slot(axis.name) for axis in self.step.axes)
+        self._staged = {field: TileReader(f, field) for field in self.operands}
+        outer, length, inner = extents(f, self.step.axes)
         number = f.let(remainder(f.task, f.slot(cuts.tiles)))
         chunk = f.let(quotient(f.task, f.slot(cuts.tiles)) if chunked else 0)
         across = f.let(quotient(inner + f.slot(cuts.inners) - 1, f.slot(cuts.inners)))
@@ -100,6 +111,8 @@ class _Template:
             first_result=f.let(first_outer * inner + first_inner),
             chunk=chunk,
         )
+        readers = {field: Reader(f, field, self.capacity, self.program.lanes) for field in self.row_operands}
+        self._by_row = {field: reader.block(tile.first_result, tile.outers) for field, reader in readers.items()}
         totals = {}
         for field, offset in self.partials.items():
             shared = f.workspace(offset, field.dtype).address_of(tile.first_result)
@@ -110,6 +123,8 @@ class _Template:
         def supply(field: Field) -> Expr | None:
             if kind_of(field) == "array":
                 return f.array(name_of(field), field.dtype).load(tile.first_result + at, lanes, count)
+            if field in self._by_row:
+                return self._by_row[field].load(at, lanes, count)
             return totals[field].load(at, lanes, count) if field in totals else None
 
         lanes = self.program.lanes
@@ -118,6 +133,10 @@ class _Template:
     def sweep(self, work: Pass) -> Kernel:
         """One pass over a tile, or over one chunk of it."""
         f, tile, totals = self._begin("sweep", chunked=True)
+        # The first pass stages the operands for the later ones, unless each pass is a launch of its own.
+        stages = tirx.const(True) if work is self.passes[0] else f.slot(self.cuts.chunks) > 1
+        read = [field for field in self.operands if work is self.passes[0] or field in set(work.leaves)]
+        operands = {field: self._staged[field].tile(tile, *extents(f, self.step.axes)[:2], stages) for field in read}
         if work.stores:
             with f.when(tirx.Not(functools.reduce(tirx.Or, map(f.wanted, work.stores)))):
                 f.leave()
@@ -133,7 +152,7 @@ class _Template:
                 needed = self._values(f, tile, totals, at, count - at)[work.needed]
                 wanted.set(wanted.value | to_memory(tirx.And(needed, first_lanes(count - at, lanes))))
         with f.when(tirx.const(True) if work.needed is None else f.fold(wanted.value, tirx.bitwise_or) < 0):
-            with f.when(f.slot(self.step.axes[2].name) > 1), f.loop(0, count, lanes) as at:
+            with f.when(extents(f, self.step.axes)[2] > 1), f.loop(0, count, lanes) as at:
                 for field, memory in found.items():
                     memory.store(at, zeros(field.dtype, lanes))
             with f.loop(0, count, lanes) as at:
@@ -141,7 +160,7 @@ class _Template:
                 for field, memory in given.items():
                     memory.store(at, to_memory(values[field]))
             looks_ahead = any(work is other for other in [one for one in self.passes if one.needed is None][1:2])
-            Sweep(f, self.step.axes, work, tile, given, found, looks_ahead).write()
+            Sweep(f, self.step.axes, work, tile, given, found, operands, looks_ahead).write()
             for field, memory in found.items():
                 partial = totals[field].from_element(tile.chunk * f.slot(self.results))
                 with f.when(is_chunk), f.loop(0, count, lanes) as at:
@@ -170,6 +189,23 @@ class _Template:
         return f
 
 
+def _in_turn(program: Program, parts: list[Kernel]) -> Kernel:
+    whole = program.kernel("reduce")
+    for part in parts:
+        whole.call(part.name, *whole.parameters)
+    whole.scratch_bytes = max(part.scratch_bytes for part in parts)
+    return whole
+
+
+def row_kernel(program: Program, step: Reduce) -> Kernel:
+    """The kernel whose tasks each reduce one row of at most `PIECE` elements."""
+    one = program.derive("one", Count(1))
+    template = _Template(
+        program, step, _Cuts(one, one, Count(step.axes[0].name), program.derive("chunk", Count(PIECE)), one)
+    )
+    return _in_turn(program, [*map(template.sweep, template.passes), template.finish(passes.result_stores(step))])
+
+
 def schedule(program: Program, step: Reduce) -> None:
     """Add the launches of `step`."""
     template, flush = _Template(program, step), step.flush_subnormals
@@ -185,8 +221,4 @@ def schedule(program: Program, step: Reduce) -> None:
         parts.append(template.finish(stores))
         program.launch(parts[-1], split, flush)
 
-    whole = program.kernel("reduce")
-    for part in parts:
-        whole.call(part.name, *whole.parameters)
-    whole.scratch_bytes = max(part.scratch_bytes for part in parts)
-    program.launch(whole, tiles - split, flush)
+    program.launch(_in_turn(program, parts), tiles - split, flush)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
+from tvmops.lang.field import Field, reachable
 from tvmops.schedules.builder import Expr, index, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
 from tvmops.schedules.cpu.operands import Block, Reader, repeat_items
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
-from tvmops.schedules.fields import kind_of, name_of, reachable
+from tvmops.schedules.fields import kind_of, name_of
 
 
 def look_up(f: Kernel, field: Field, values: Vectors, lanes: int) -> Expr:
@@ -57,6 +57,8 @@ class Rows:
             def supply(field: Field) -> Expr | None:
                 if kind_of(field) == "table":
                     return look_up(f, field, values, lanes)
+                if kind_of(field) == "array":
+                    return f.array(name_of(field), field.dtype).load(first + at, lanes, count - at)
                 return blocks[field].load(at, lanes, count - at) if field in blocks else None
 
             values = f.vectors(lanes, supply)

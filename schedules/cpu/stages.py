@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from tvmops.computes.field import Field
-from tvmops.schedules.fields import reachable
+from tvmops.lang.field import Field, reachable
 
 
 def cut(roots: list[Field], is_given: Callable[[Field], bool], depth: int) -> list[list[Field]]:

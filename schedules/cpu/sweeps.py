@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Axes
+from tvmops.lang.field import Field
+from tvmops.lang.graph import Axes
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, shuffle, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block
 from tvmops.schedules.cpu.program import Kernel
+from tvmops.schedules.cpu.tiles import SHORT, Staged, Tile
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory
 from tvmops.schedules.fields import COMBINE, RUN, kind_of, name_of
 from tvmops.schedules.passes import Pass
 
-#: The longest row that counts as short.
-_SHORT = 20
 #: The shortest row whose results bypass the caches. Its two ends do not.
 _STREAMED_ROW = 256
 
 
-class Tile(NamedTuple):
-    """The box of the input that one task reduces."""
-
-    outers: Expr
-    rows: Expr
-    inners: Expr
-    first_element: Expr
-    first_row: Expr
-    first_result: Expr
-    chunk: Expr
+def extents(f: Kernel, axes: Axes) -> tuple[Expr, ...]:
+    """The outer, the reduced and the inner extent, which is 1 for rows."""
+    return (*(f.slot(axis.name) for axis in axes), index(1))[:3]
 
 
 class Sweep:
@@ -52,11 +44,13 @@ class Sweep:
         tile: Tile,
         given: dict[Field, Memory],
         found: dict[Field, Memory],
+        operands: dict[Field, Staged],
         looks_ahead: bool,
     ) -> None:
         self.f, self.stores, self.tile, self.given, self.found = f, work.stores, tile, given, found
         self.lanes, self.wide = f.program.lanes, f.program.lanes * f.program.knobs["reduce_vectors"]
-        outer, self.length, self.inner = (f.slot(axis.name) for axis in axes)
+        outer, self.length, self.inner = extents(f, axes)
+        self.has_inner = len(axes) == 3
         self.size = f.let(outer * self.length * self.inner)
         #: Elements from the tile's start to the array's end. A vector may read past its row, but not past this.
         self.readable = f.let(self.size - tile.first_element)
@@ -65,6 +59,8 @@ class Sweep:
             for field in work.leaves
             if kind_of(field) == "array"
         }
+        self.operands = {field: operands[field] for field in work.leaves if kind_of(field) == "operand"}
+        self.arrays |= {field: operand.memory for field, operand in self.operands.items()}
         self.columns = {field: self._column_or_default(field) for field in work.leaves if kind_of(field) == "column"}
         self.next_tile = f.let(tile.outers * tile.rows) if looks_ahead else None
 
@@ -78,13 +74,14 @@ class Sweep:
     def write(self) -> None:
         """Emit the loops, and the choice between them."""
         f = self.f
-        with f.when(self.inner > 1):
-            self._across()
-        with f.otherwise():
+        if self.has_inner:
+            with f.when(self.inner > 1):
+                self._across()
+        with f.otherwise() if self.has_inner else contextlib.nullcontext():
             if self.stores:
                 self._along()
                 return
-            with f.when(self.length > _SHORT):
+            with f.when(self.length > SHORT):
                 self._along()
             with f.otherwise():
                 self._short_rows()
@@ -129,15 +126,24 @@ class Sweep:
 
     def _streaming(self, origin: Expr) -> tuple[dict[str, Expr], Expr]:
         """Whether the row's results bypass the caches, and the elements before the first whole cache line."""
-        if len(self.stores) != 1:
-            return dict.fromkeys(self.stores, tirx.const(False)), index(0)
-        f, ((name, field),) = self.f, self.stores.items()
-        size, memory = dtypes.ITEMSIZE[field.dtype], f.array(name, field.dtype).from_element(self.tile.first_element)
-        large = self.size * size >= f.program.knobs["reduce_stream_megabytes"] << 20
-        apart = (tirx.NE(memory.address, given.address) for given in self.arrays.values())
-        streams = f.let(pick(tirx.all(large, self.tile.rows >= _STREAMED_ROW, *apart), 1, 0)) > 0
-        head = quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), size)
-        return {name: streams}, f.let(pick(streams, head, 0))
+        if not self.stores:
+            return {}, index(0)
+        f, streamed, head = self.f, {}, None
+        for name, field in self.stores.items():
+            size, memory = (
+                dtypes.ITEMSIZE[field.dtype],
+                f.array(name, field.dtype).from_element(self.tile.first_element),
+            )
+            large = self.size * size >= f.program.knobs["reduce_stream_megabytes"] << 20
+            apart = [tirx.NE(memory.address, given.address) for given in self.arrays.values()]
+            # The first result decides where the row's whole vectors begin.
+            lined_up = [] if head is None else [(memory.address_of(origin + head) & (CACHE_LINE - 1)) == 0]
+            streamed[name] = f.let(pick(tirx.all(large, self.tile.rows >= _STREAMED_ROW, *apart, *lined_up), 1, 0)) > 0
+            if head is None:
+                head = f.let(
+                    pick(streamed[name], quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), size), 0)
+                )
+        return streamed, head
 
     def _ends(self, result: Expr, origin: Expr, start: Expr, stop: Expr) -> dict[Field, Cell]:
         """At most a run of single vectors, of which the last may be partial."""
@@ -145,7 +151,8 @@ class Sweep:
         known, runs = self._known(lambda memory: spread(memory.load(result), lanes)), self._runs(lanes)
         with f.loop(start, stop, lanes) as at:
             self._prefetch(at, lanes)
-            values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, at - origin, True)
+            left = (stop if self.operands else self.readable) - at
+            values = self._values(lanes, lambda memory: memory.load(at, lanes, left), known, at - origin, True)
             for field, run in runs.items():
                 combined = COMBINE[kind_of(field)](run.value, values[field.inputs[0]])
                 run.set(tirx.Select(first_lanes(stop - at, lanes), combined, run.value))
@@ -154,8 +161,11 @@ class Sweep:
 
     def _along(self) -> None:
         f, lanes, wide, rows = self.f, self.lanes, self.wide, self.tile.rows
+        flat = dict(self.arrays)
         with f.loop(0, self.tile.outers) as result:
             origin = f.let(result * self.length)
+            for field, operand in self.operands.items():
+                self.arrays[field] = operand.memory.from_element(result * operand.pitch - origin)
             totals = {field: f.cell(zeros(field.dtype, lanes)) for field in self.found}
             streamed, head = self._streaming(origin)
             first, end = f.let(origin + head), f.let(origin + rows - remainder(rows - head, wide))
@@ -181,6 +191,7 @@ class Sweep:
                 with f.when(end > first):
                     total.set(combine(total.value, f.fold(totals[field].value, combine)))
                 self.found[field].store(result, total.value)
+        self.arrays = flat
 
     def _shuffled(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
         rows = memory.load(origin, self.lanes * width)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
-from tvmops.computes.field import Field
+from tvmops.lang.field import Field
 from tvmops.schedules.builder import Expr, type_of
 from tvmops.schedules.cpu.builder import Function, spread, vector_type
 from tvmops.schedules.fields import Read, Values, is_read

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.computes.graph import Copy, Graph, Map, Matmul, Reduce, Scalars, Step
-from tvmops.runtime.plan import Plan
-from tvmops.runtime.spec import Knob
-from tvmops.schedules.gpu import copy, matmul, reduce
+from tvmops.formats.plan import Plan
+from tvmops.formats.spec import Knob
+from tvmops.lang.graph import Copy, Graph, Map, Matmul, Pieces, Reduce, Scalars, Step
+from tvmops.schedules.gpu import copy, matmul, pieces, reduce
 from tvmops.schedules.gpu import map as elementwise
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import single_value
@@ -20,6 +20,7 @@ _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine],
     Scalars: (elementwise.schedule_scalars, lambda _: ()),
     Reduce: (reduce.schedule, reduce.knobs),
     Matmul: (matmul.schedule, matmul.knobs),
+    Pieces: (pieces.schedule, pieces.knobs),
     Copy: (copy.schedule, copy.knobs),
 }
 

@@ -13,7 +13,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
+from tvmops.lang.field import Field
 from tvmops.schedules.builder import Body, Expr, type_of
 from tvmops.schedules.fields import Read, Values, is_read
 

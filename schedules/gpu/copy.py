@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tvmops.computes.graph import Copy
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.graph import Copy
 from tvmops.schedules.builder import quotient
 from tvmops.schedules.gpu.builder import wide
 from tvmops.schedules.gpu.machine import Machine

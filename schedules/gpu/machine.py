@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvmops import dtypes
 from tvmops.errors import BadValueError
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
 
 #: The bytes that a thread moves at once.
 VECTOR_BYTES = 16

@@ -10,11 +10,11 @@ import operator
 
 from tvm import tirx
 
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Map, Scalars
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Axes, Map, Scalars
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient
-from tvmops.schedules.fields import RUN, Values, kind_of, name_of, reachable
+from tvmops.schedules.fields import RUN, Values, kind_of, name_of
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
@@ -36,8 +36,8 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
 class _Rows:
     """The fields of a row or a column at each position of a vector. Those of a row are computed where it begins."""
 
-    def __init__(self, f: Kernel, fields: list[Field], width: Expr) -> None:
-        self._f, self._width = f, width
+    def __init__(self, f: Kernel, fields: list[Field], axes: Axes) -> None:
+        self._f, self._axes, self._width = f, axes, f.slot(axes[1].name)
         self._columns = [field for field in fields if kind_of(field) == "index"]
         self._current = {
             field: Cell(f, f.arithmetic.carrier(field.dtype)) for field in fields if kind_of(field) != "index"
@@ -49,6 +49,9 @@ class _Rows:
         f, operands = self._f, {field: reader.at(row) for field, reader in self._readers.items()}
 
         def supply(field: Field) -> Expr | None:
+            if kind_of(field) == "array":
+                # The last vector may reach past the last row.
+                return f.array(name_of(field), field.dtype).load(least(row, f.slot(self._axes[0].name) - 1))
             if kind_of(field) != "table":
                 return operands.get(field)
             return f.look_up(field, *(values[given] for given in field.inputs[:2]))
@@ -81,14 +84,18 @@ class _Elements:
         self._f, self._lanes = f, f.program.lanes
         roots = [*step.stores.values(), *(total.inputs[0] for total in step.sums)]
         fields = [field for field in reachable(roots, stop=lambda field: field.axes != step.axes) if field.axes]
-        self._arrays = {field: f.array(name_of(field), field.dtype) for field in fields if kind_of(field) == "array"}
+        self._arrays = {
+            field: f.array(name_of(field), field.dtype)
+            for field in fields
+            if kind_of(field) == "array" and field.axes == step.axes
+        }
         self._readers = {
             field: VectorReader(f, field, self._lanes)
             for field in fields
             if kind_of(field) == "operand" and field.axes == step.axes
         }
         partial = [field for field in fields if field.axes != step.axes]
-        self._rows = _Rows(f, partial, f.slot(step.axes[1].name)) if partial else None
+        self._rows = _Rows(f, partial, step.axes) if partial else None
 
     def _values(self, known: dict[Field, Expr]) -> Values:
         def supply(field: Field) -> Expr | None:
@@ -132,22 +139,16 @@ def _read_total(tasks: Count, totals: Count, number: int, f: Kernel) -> Expr:
     return total.value
 
 
-def schedule(program: Program, step: Map) -> None:
-    """Add the launches of `step`."""
-    knob, lanes = program.knobs, program.lanes
-    size = program.derive("size", elements(step.axes))
-    blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
-    tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))
-    partials = program.reserve(tasks * (8 * len(step.sums)))
-
-    f = program.launch("map", tasks, knob["map_threads"])
+def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr) -> list[Cell]:
+    """The loop of one of several blocks. It gives this thread's sums."""
+    lanes = f.program.lanes
     math, fields, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
-    totals, stride = [f.zero("float64") for _ in terms], f.let(f.slot(tasks) * (f.threads * lanes))
-    end = f.slot(size) if step.only_if is None else pick(f.uniform(step.only_if), f.slot(size), 0)
-    with f.loop((f.task * f.threads + wide(f.thread)) * lanes, end, stride * (RUN // lanes)) as start:
+    totals, stride = [f.zero("float64") for _ in terms], f.let(blocks * (f.threads * lanes))
+    end = size if step.only_if is None else pick(f.uniform(step.only_if), size, 0)
+    with f.loop((block * f.threads + wide(f.thread)) * lanes, end, stride * (RUN // lanes)) as start:
         runs = [f.zero(term.dtype) for term in terms]
-        with f.loop(start, least(start + stride * (RUN // lanes), f.slot(size)), stride) as position:
-            count = f.let(small(least(f.slot(size) - position, lanes)))
+        with f.loop(start, least(start + stride * (RUN // lanes), size), stride) as position:
+            count = f.let(small(least(size - position, lanes)))
             vector = fields.at(f.let(position), count)
             for lane, values in enumerate(vector):
                 for term, run in zip(terms, runs, strict=True):
@@ -157,10 +158,23 @@ def schedule(program: Program, step: Map) -> None:
             f.store_results(step.stores, vector, position, count)
         for term, run, total in zip(terms, runs, totals, strict=True):
             total.set(math.binary(tirx.Add, "float64", total.value, math.convert(run.value, term.dtype, "float64")))
+    return totals
+
+
+def schedule(program: Program, step: Map) -> None:
+    """Add the launches of `step`."""
+    knob, lanes = program.knobs, program.lanes
+    size = program.derive("size", elements(step.axes))
+    blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
+    tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))
+    partials = program.reserve(tasks * (8 * len(step.sums)))
+
+    f = program.launch("map", tasks, knob["map_threads"])
+    totals = visit(f, step, f.slot(size), f.task, f.slot(tasks))
     for number, total in enumerate(totals):
         joined = collective.across(f, collective.whole_block(f), tirx.Add, "float64", total.value)
         with f.when(f.thread == 0):
-            f.workspace(partials, "float64").store(f.task * len(terms) + number, joined)
+            f.workspace(partials, "float64").store(f.task * len(totals) + number, joined)
     if step.sums:
         _join(program, step, tasks, partials)
 

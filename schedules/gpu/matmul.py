@@ -12,8 +12,8 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.computes.graph import Matmul
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr
 from tvmops.schedules.fields import the_one
 from tvmops.schedules.gpu import tensor_cores

@@ -7,10 +7,10 @@ import contextlib
 from tvm import ir, tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field, Source
-from tvmops.computes.graph import placeholder
-from tvmops.computes.storage import decode, stored_as
-from tvmops.runtime.spec import Operand
+from tvmops.formats.spec import Operand
+from tvmops.lang.field import Field, Source
+from tvmops.lang.graph import placeholder
+from tvmops.lang.storage import decode, stored_as
 from tvmops.schedules.builder import Cell, Expr, pick, quotient, remainder
 from tvmops.schedules.fields import name_of
 from tvmops.schedules.gpu.builder import POINTER, Function, Memory, set_all

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Matmul
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, quotient, remainder
-from tvmops.schedules.fields import kind_of, name_of, reachable, the_one
+from tvmops.schedules.fields import kind_of, name_of, the_one
 from tvmops.schedules.gpu.builder import new_words, small, wide
 from tvmops.schedules.gpu.program import Kernel
 

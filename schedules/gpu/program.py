@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvm import ir, tirx
 
 from tvmops import dtypes
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Graph
-from tvmops.runtime.plan import Launch, Plan
+from tvmops.formats.plan import Launch, Plan
+from tvmops.lang.field import Field
+from tvmops.lang.graph import Graph
 from tvmops.schedules.builder import Expr
 from tvmops.schedules.fields import Values, name_of, supply_uniform
 from tvmops.schedules.gpu.arithmetic import Arithmetic
@@ -65,18 +66,30 @@ class Kernel(Function):
         self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self._first_task = tirx.Var("first_task", "int64")
         self.task = self.let(self._first_task + wide(self._block_number))
+        #: Slots whose values the kernel finds for itself.
+        self.computed: dict[str, tuple[Expr, ...]] = {}
         self._uniform = self.arithmetic.values(self, functools.partial(supply_uniform, self))
+
+    @contextlib.contextmanager
+    def ahead_of_memory(self) -> Iterator[None]:
+        """In a new kernel: statements that come before any memory is declared, and so can give its pointer."""
+        yield
+        self.allocations += self._blocks[0]
+        self._blocks[0].clear()
 
     def slot(self, name: str | Count, dtype: str = "int64") -> Expr:
         """A parameter or a derived size."""
         name = str(name.size) if isinstance(name, Count) else name
+        if name in self.computed:
+            return self.computed[name][0]
         variable = tirx.Var(re.sub(r"\W", "_", name), self.arithmetic.carrier(dtype))
         return self.arguments.setdefault(name, (variable,))[0]
 
     def address(self, name: str) -> tuple[Expr, Expr]:
         """The pointer and the offset of a slot that holds an address."""
         stem = name.removesuffix(".address")
-        pointer, offset = self.arguments.setdefault(name, (tirx.Var(stem, POINTER), tirx.Var(f"{stem}_at", "int64")))
+        variables = tirx.Var(stem, POINTER), tirx.Var(f"{stem}_at", "int64")
+        pointer, offset = self.computed.get(name) or self.arguments.setdefault(name, variables)
         return pointer, offset
 
     def array(self, name: str, dtype: str) -> Memory:

@@ -11,19 +11,21 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from tvm import tirx
 
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Reduce
-from tvmops.runtime.spec import Knob
+from tvmops.formats.spec import Knob
+from tvmops.lang.field import Field
+from tvmops.lang.graph import PIECE, Reduce
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, index, least, pick, quotient, remainder
 from tvmops.schedules.fields import COMBINE, RUN, Values, kind_of, name_of
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
-from tvmops.schedules.gpu.program import Program
+from tvmops.schedules.gpu.operands import Reader, VectorReader
+from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.passes import Pass
 from tvmops.schedules.sizes import Count
 
@@ -38,11 +40,23 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
     )
 
 
-class _Template:
+class _Cuts:
+    """How results and their axis are shared among threads and blocks."""
+
+    members: Count
+    results: Count
+    tiles: Count
+    chunk: Count
+
+    def __init__(self, step: Reduce) -> None:
+        self.step, self.passes = step, passes.of(step)
+
+
+class _Template(_Cuts):
     def __init__(self, program: Program, step: Reduce) -> None:
-        self.program, self.step, knob = program, step, program.knobs
-        self.passes = passes.of(step)
-        outer, length, inner = (Count(axis.name) for axis in step.axes)
+        super().__init__(step)
+        knob = program.knobs
+        outer, length, inner = passes.extents(step)
         self.threads, share = knob["reduce_threads"], program.lanes * knob["reduce_vectors"]
         beside = inner.power_of_two(min(knob["reduce_columns"], self.threads))
         members = length.pieces(share).power_of_two(self.threads).at_most(Count(self.threads) // beside)
@@ -68,10 +82,9 @@ class _Template:
 class _Thread:
     """One thread of a kernel, with its result and its chunk of the axis."""
 
-    def __init__(self, template: _Template, role: str, tasks: Count) -> None:
-        self.template, self.f = template, template.program.launch(role, tasks, template.threads)
-        f = self.f
-        self.length, self.inner = (f.slot(axis.name) for axis in template.step.axes[1:])
+    def __init__(self, template: Any, f: Kernel) -> None:
+        self.template, self.f = template, f
+        self.length, self.inner = (*(f.slot(axis.name) for axis in template.step.axes[1:]), index(1))[:2]
         members = f.let(small(f.slot(template.members)))
         count, along = f.let(tirx.Div(small(f.threads), members)), self.inner == 1
         self.groups = collective.Groups(members, f.let(pick(along, small(1), count)))
@@ -88,6 +101,8 @@ class _Thread:
         f = self.f
 
         def supply(field: Field) -> Expr | None:
+            if kind_of(field) == "operand":
+                return Reader(f, field).at(self.result)
             if kind_of(field) != "array":
                 return self.known.get(field)
             value = f.zero(field.dtype)
@@ -120,7 +135,7 @@ class _Thread:
             self.known[field] = collective.across(f, self.groups, COMBINE[kind_of(field)], field.dtype, cell.value)
 
     def _vector(
-        self, work: Pass, given: dict[Field, Expr], row: Expr, count: Expr, at: Expr
+        self, work: Pass, given: dict[Field, Expr], readers: dict[Field, VectorReader], row: Expr, count: Expr, at: Expr
     ) -> Callable[[], list[Values]]:
         """Start to load the elements of one vector. The function gives the fields at each."""
         f, lanes = self.f, self.f.program.lanes
@@ -139,6 +154,7 @@ class _Thread:
 
         def values() -> list[Values]:
             vectors = {field: read() for field, read in reads.items()}
+            vectors |= {field: reader.read(at) for field, reader in readers.items()}
             return [f.values(functools.partial(supply, vectors, lane)) for lane in range(lanes)]
 
         return values
@@ -147,10 +163,11 @@ class _Thread:
         """One pass over this block's chunk."""
         f, math, lanes = self.f, self.f.arithmetic, self.f.program.lanes
         # A pass with one sum waits for its loads, and so has several in flight. Any other has arithmetic to do.
-        together = RUN // lanes if len(work.reductions) == 1 else 1
+        operands = [field for field in work.leaves if kind_of(field) == "operand"]
+        together = RUN // lanes if len(work.reductions) == 1 and not operands else 1
 
         def visit(add: Callable[[Field, Expr], None]) -> None:
-            outside = self._values()
+            outside, readers = self._values(), {field: VectorReader(f, field, lanes) for field in operands}
             given, column = {field: outside[field] for field in work.given}, f.let(remainder(self.result, self.inner))
             origin = f.let((self.result - column) * self.length + column)
             first, stride = f.let(self.chunk * f.slot(self.template.chunk)), f.let(wide(self.groups.members) * lanes)
@@ -162,7 +179,9 @@ class _Thread:
                     places = [
                         (row, f.let(small(least(end - row, lanes))), f.let(origin + row * self.inner)) for row in rows
                     ]
-                    for (_, count, at), vector in [(place, self._vector(work, given, *place)) for place in places]:
+                    for (_, count, at), vector in [
+                        (place, self._vector(work, given, readers, *place)) for place in places
+                    ]:
                         with f.when(count > 0):
                             values = vector()
                             for (field, run), lane in itertools.product(runs.items(), range(lanes)):
@@ -201,23 +220,35 @@ class _Thread:
                 self.f.store_results(stores, [self._values()], self.result, index(1))
 
 
+def one_row_a_block(f: Kernel, step: Reduce) -> None:
+    """Write the whole step into `f`, for rows of at most `PIECE` elements."""
+    cuts, derive = _Cuts(step), f.program.derive
+    cuts.members, cuts.chunk = derive("members", Count(f.threads)), derive("chunk", Count(PIECE))
+    cuts.results = cuts.tiles = Count(step.axes[0].name)
+    thread = _Thread(cuts, f)
+    for work in cuts.passes:
+        thread.sweep(work)
+    thread.finish()
+
+
 def schedule(program: Program, step: Reduce) -> None:
     """Add the launches of `step`."""
     template = _Template(program, step)
     split = (template.chunks > 1).pick(template.tiles, 0)
-    whole, last = (
-        _Thread(template, "reduce", template.tiles - split),
-        sum(bool(w.reductions) for w in template.passes) - 1,
-    )
+
+    def begin(role: str, tasks: Count) -> _Thread:
+        return _Thread(template, program.launch(role, tasks, template.threads))
+
+    whole, last = begin("reduce", template.tiles - split), sum(bool(work.reductions) for work in template.passes) - 1
     for number, work in enumerate(template.passes):
         whole.sweep(work)
 
-        thread = _Thread(template, "sweep", split * template.chunks)
+        thread = begin("sweep", split * template.chunks)
         thread.recall(template.passes[:number])
         thread.sweep(work)
         thread.keep(template.partials, work)
         if work.reductions:
-            thread = _Thread(template, "join", split)
+            thread = begin("join", split)
             thread.recall(template.passes[:number])
             thread.join(work)
             thread.keep(template.totals, work)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.computes.graph import Matmul
+from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr, pick
 from tvmops.schedules.gpu.builder import small
 from tvmops.schedules.gpu.panels import Block, Panel, Vector

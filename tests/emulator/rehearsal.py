@@ -8,8 +8,8 @@ import sys
 
 from emulator.driver import Emulator
 from emulator.small import shrunk
-from tvmops.evaluation import benchmark, limits, rigs
-from tvmops.ops import checks
+from tvmops.arrays import validate
+from tvmops.bench import benchmark, limits, timers
 from tvmops.runtime import cuda
 
 _for_good = contextlib.ExitStack()
@@ -17,14 +17,14 @@ _for_good = contextlib.ExitStack()
 emulator = None
 
 
-class _EmulatedRig(rigs.CudaRig):
+class _EmulatedTimer(timers.CudaTimer):
     """PyTorch cannot use the emulator. So the tensors are on the CPU, and only tvmops's kernels are emulated."""
 
     device = "cpu"
 
     def __init__(self, with_torch):
         super().__init__(with_torch)
-        checks.place = _on_cuda
+        validate.place = _on_cuda
         # The peers are traced as they would be, but no C++ is compiled for them.
         self._torch.compile = functools.partial(self._torch.compile, backend="eager")
 
@@ -32,7 +32,7 @@ class _EmulatedRig(rigs.CudaRig):
         return None
 
 
-def _on_cuda(function, given, *rest, place=checks.place):
+def _on_cuda(function, given, *rest, place=validate.place):
     return place(function, given or "cuda", *rest)
 
 
@@ -40,7 +40,7 @@ def begin(folder):
     """`folder` has ``images.json``, with the architecture and the source of each cubin or PTX by its checksum."""
     global emulator
     sys.modules["tvm"] = None
-    workloads, limits.COPIED_BYTES, rigs.CudaRig = benchmark.workloads, 1 << 20, _EmulatedRig
+    workloads, limits.COPIED_BYTES, timers.CudaTimer = benchmark.workloads, 1 << 20, _EmulatedTimer
     benchmark.workloads = lambda operator: tuple(map(shrunk, workloads(operator)))
     if not (folder / "images.json").exists():
         return

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.compiler import gpu
-from tvmops.runtime.artifact import Artifact
-from tvmops.runtime.spec import KernelSpec
+from tvmops.formats.artifact import Artifact
+from tvmops.formats.spec import KernelSpec
 from tvmops.tuning.batch import Batch
 
 Call = dict[str, Any]

@@ -9,7 +9,7 @@ import pytest
 from tvmops.runtime import places
 
 # The tests' helpers import this for one function, which compiles a formula. No test in the kit calls that.
-sys.modules["tvmops.computes.graph"] = mock.NonCallableMock()
+sys.modules["tvmops.lang.graph"] = mock.NonCallableMock()
 
 
 def pytest_configure(config):

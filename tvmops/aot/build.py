@@ -7,13 +7,14 @@ import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import tvmops
 from tvmops.aot.contents import Contents, prefix
-from tvmops.runtime import artifact, cache, host, llvm, manifest
-from tvmops.runtime.artifact import Artifact
-from tvmops.runtime.buckets import Bucket
-from tvmops.runtime.manifest import Choice, Manifest
-from tvmops.runtime.spec import KernelSpec
+from tvmops.formats import manifest
+from tvmops.formats.artifact import SUFFIX, Artifact
+from tvmops.formats.buckets import Bucket
+from tvmops.formats.manifest import Choice, Manifest
+from tvmops.formats.spec import KernelSpec
+from tvmops.runtime import artifact, cache, host, llvm
+from tvmops.version import VERSION
 
 LIBRARY = "libtvmops.dylib" if platform.system() == "Darwin" else "libtvmops.so"
 
@@ -27,7 +28,7 @@ def _object(spec: KernelSpec) -> bytes:
 
 def _place(spec: KernelSpec) -> tuple[str, str]:
     """The name and the suffix of a kernel in the cache."""
-    return (f"{spec.name}.object", ".bin") if spec.target == "llvm" else (spec.name, artifact.SUFFIX)
+    return (f"{spec.name}.object", ".bin") if spec.target == "llvm" else (spec.name, SUFFIX)
 
 
 def compile_kernel(spec: KernelSpec) -> bytes:
@@ -98,7 +99,7 @@ def assemble(target: str, contents: Contents, compiled: Mapping[KernelSpec, byte
         if target == "llvm":
             return Choice(bucket, dict(spec.knobs), f"{host.family(arch)}/{LIBRARY}", f"{prefix(spec)}_run")
         tuned = f".{prefix(spec)[-8:]}" if spec.knobs else ""
-        name = f"{arch}/{spec.form.name}{tuned}{artifact.SUFFIX}"
+        name = f"{arch}/{spec.form.name}{tuned}{SUFFIX}"
         files[name] = Artifact.from_bytes(compiled[spec]).shipped(arch.startswith("compute")).to_bytes()
         return Choice(bucket, dict(spec.knobs), name)
 
@@ -109,5 +110,5 @@ def assemble(target: str, contents: Contents, compiled: Mapping[KernelSpec, byte
     entries = {form.entry.name: manifest.signature(form.entry) for forms in contents.values() for form in forms}
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     system = platform.system() if target == "llvm" else ""
-    described = Manifest(tvmops.__version__, target, system, entries, kernels, checksums)
+    described = Manifest(VERSION, target, system, entries, kernels, checksums)
     return {**files, manifest.NAME: described.text().encode()}

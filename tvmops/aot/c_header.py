@@ -9,11 +9,11 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-import tvmops
 from tvmops import dtypes
 from tvmops.aot import interface
 from tvmops.aot.interface import Function
-from tvmops.runtime.spec import Form, Kind, Param
+from tvmops.formats.spec import Form, Kind, Param
+from tvmops.version import VERSION
 
 _TYPES = {"float32": "float", "float64": "double"}
 _SCALARS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.OPERAND: "tvmops_operand "}
@@ -22,7 +22,9 @@ _SCALARS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.OPERAND: "tvm
 def _declaration(function: Function, param: Param) -> str:
     if param.kind is not Kind.ARRAY:
         return f"{_SCALARS[param.kind]}{param.name}"
-    use = next(found[param.name] for found in map(interface.uses, function.variants) if param.name in found)
+    use = next((found[param.name] for found in map(interface.uses, function.variants) if param.name in found), None)
+    if use is None:
+        return f"void *{param.name}"
     return f"{'const ' * (not use.written)}{_TYPES.get(use.dtype, f'{use.dtype}_t')} *{param.name}"
 
 
@@ -65,7 +67,7 @@ def render(forms: Iterable[Form]) -> str:
         lines += ["", *_comment(function)]
         lines += map(_wrapped, prototypes(function))
     return string.Template(Path(__file__).with_name("header.h").read_text()).substitute(
-        version=tvmops.__version__,
+        version=VERSION,
         types="".join(f"  TVMOPS_{name.upper()} = {code},\n" for name, code in dtypes.CODE.items()).rstrip(",\n"),
         functions="\n".join(lines),
     )

@@ -10,8 +10,8 @@ from pathlib import Path
 from tvmops.aot import c_header, interface
 from tvmops.aot.contents import Contents, prefix
 from tvmops.aot.interface import Function
-from tvmops.runtime.buckets import PRODUCT, Bucket
-from tvmops.runtime.spec import Form, Kind
+from tvmops.formats.buckets import PRODUCT, Bucket
+from tvmops.formats.spec import Form, Kind
 
 _MEMBERS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.ARRAY: "const void *"}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 
-from tvmops.runtime.buckets import Bucket
-from tvmops.runtime.spec import Form, KernelSpec
+from tvmops.formats.buckets import Bucket
+from tvmops.formats.spec import Form, KernelSpec
 
 #: By architecture and form: the kernel of each bucket.
 Contents = Mapping[str, Mapping[Form, list[tuple[Bucket, KernelSpec]]]]

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tvmops.errors import BadValueError
-from tvmops.runtime import manifest
+from tvmops.formats import manifest
+from tvmops.formats.files import replacing
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -69,10 +70,8 @@ def replace(folder: Path, files: Mapping[str, bytes]) -> None:
     try:
         for name, content in files.items():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
-            with (new / name).open("wb") as file:
+            with replacing(new / name) as file:
                 file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
         check(folder)
         if folder.exists():
             shutil.copymode(folder, new)

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tvmops.compiler.tracing import trace
-from tvmops.computes.field import Field
-from tvmops.computes.graph import Map, Matmul, Reduce, Scalars
-from tvmops.runtime.spec import Entry, Form, KernelSpec
-from tvmops.schedules.fields import kind_of, name_of, reachable
+from tvmops.formats.spec import Entry, Form, KernelSpec
+from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Map, Matmul, Pieces, Reduce, Scalars
+from tvmops.schedules.fields import kind_of, name_of
 
 
 class Use(NamedTuple):
@@ -30,6 +30,7 @@ def uses(form: Form) -> dict[str, Use]:
     stores: dict[str, tuple[Field, tuple[str, ...], bool]] = {}
     roots: list[Field] = []
     for step in trace(KernelSpec(*form, "llvm", ""))[1]:
+        step = step.step if isinstance(step, Pieces) else step
         if isinstance(step, Matmul):
             stores[step.name] = step.store, tuple(axis.name for axis in step.store.axes), True
         elif isinstance(step, Scalars):
@@ -71,8 +72,8 @@ class Function(NamedTuple):
 
 
 def functions(forms: Iterable[Form]) -> list[Function]:
-    """The functions that run these kernels. Those of a shared entry have none, as only Python's loader calls them."""
-    built = dict.fromkeys(form for form in forms if not form.entry.is_shared)
+    """The functions that run these kernels. Those of a shared or optional entry have none: only Python calls them."""
+    built = dict.fromkeys(form for form in forms if not (form.entry.is_shared or form.entry.optional_on))
     return [
         Function(*key, tuple(form for form in key[0].forms("llvm") if form in built and form[:3] == key))
         for key in dict.fromkeys(form[:3] for form in built)

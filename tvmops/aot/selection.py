@@ -6,13 +6,14 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 from tvmops import ops
+from tvmops.arrays import copying
 from tvmops.errors import BadValueError
-from tvmops.evaluation import replay
-from tvmops.frameworks import copying
-from tvmops.runtime import buckets, host, tuned
-from tvmops.runtime.buckets import Bucket
-from tvmops.runtime.spec import Form, KernelSpec
-from tvmops.runtime.workloads import Workload
+from tvmops.formats import buckets
+from tvmops.formats.buckets import Bucket
+from tvmops.formats.spec import Form, KernelSpec
+from tvmops.formats.workloads import Workload
+from tvmops.runtime import host, tuned
+from tvmops.tracing import replay
 
 _DEFAULTS = {
     "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4"),
@@ -71,6 +72,8 @@ def _with_shared(forms: Iterable[Form], target: str) -> list[Form]:
 def for_operators(operators: Sequence[str], types: Sequence[str], target: str) -> dict[Form, None]:
     """Every kernel that calls of these operators on these types can need. None stands for any size."""
     entries = [entry for name in operators for entry in ops.catalogue()[name].entries]
+    for name in (name for name in operators if not ops.catalogue()[name].entries):
+        raise BadValueError(f"{name} has an option without a default; name its calls with --workloads")
     forms = (f for entry in entries for f in entry.forms(target) if f.dtype in (*types, *entry.intermediate_types))
     return dict.fromkeys(_with_shared(forms, target))
 
@@ -82,7 +85,9 @@ def for_workloads(
     found: dict[Form, list[dict[str, int]]] = {}
     for workload in replay.select(workloads, operators, types, target):
         for form, sizes in replay.rehearse_every_way(workload, target):
-            found.setdefault(form, []).append(dict(sizes))
+            # C, and calls that need other gradients, take the variant that serves them all.
+            for one in (form, form._replace(variant=form.entry.variants[-1]))[: 1 + form.entry.has_more_variants]:
+                found.setdefault(one, []).append(dict(sizes))
     if not found:
         raise replay.none_selected(workloads, operators, types, target)
     return {form: found.get(form) for form in _with_shared(found, target)}

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import click
 
+from tvmops.bench import benchmark, steal
+from tvmops.bench.benchmark import Result
+from tvmops.bench.contenders import OURS
 from tvmops.cli import common, doctor
 from tvmops.errors import Error
-from tvmops.evaluation import benchmark, steal
-from tvmops.evaluation.benchmark import Result
-from tvmops.evaluation.contenders import OURS
+from tvmops.formats import files
 from tvmops.runtime import places
-from tvmops.tuning import files
 
 
 class _Case(NamedTuple):
@@ -213,7 +213,7 @@ def command(
             threads = f"{machine['threads']} threads of " if target == "llvm" else ""
             click.echo(f"\nForward plus backward, on {threads}{device.model} ({target}, {device.arch}).")
     if plot_file and results:
-        from tvmops.evaluation import plot
+        from tvmops.bench import plot
 
         plot.draw(results, plot_file)
     if failures:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import multiprocessing
 import os
-import signal
-import threading
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,9 +16,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tvmops import dtypes, ops
-from tvmops.runtime import jsonl, paths
-from tvmops.runtime.spec import TARGETS
-from tvmops.tuning import files
+from tvmops.errors import Error
+from tvmops.formats import files, jsonl
+from tvmops.formats.spec import TARGETS
+from tvmops.workers import CrashError, Pool
 
 T = TypeVar("T")
 #: Of progress, where it goes to a file.
@@ -29,13 +27,61 @@ _MOST_LINES = 40
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 FILE = click.Path(dir_okay=False, path_type=Path)
-operators_argument = click.argument(
-    "operators",
-    nargs=-1,
-    metavar="[OPERATOR]...",
-    type=click.Choice(list(ops.catalogue()), case_sensitive=False),
-    callback=lambda _context, _parameter, given: list(dict.fromkeys(given or ops.catalogue())),
+
+
+def _import(_context: click.Context, _parameter: click.Parameter, names: tuple[str, ...]) -> None:
+    for name in names:
+        path = Path(name).expanduser()
+        folder, module = (path.absolute().parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        try:
+            found = importlib.import_module(module)
+        except Error:
+            raise
+        except Exception as error:
+            raise click.ClickException(f"--import {name} failed: {type(error).__name__}: {error}") from error
+        if name.endswith(".py") and Path(found.__file__ or "").resolve() != path.resolve():
+            raise click.ClickException(f"--import {name} failed: another module is named {module}; rename the file")
+
+
+class _OperatorName(click.Choice):  # type: ignore[type-arg]
+    """Its choices are looked up when they are needed, since ``--import`` adds to them."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = False
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(ops.catalogue())
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value in self.choices else super().convert(value, param, ctx)
+
+
+def _operators(_context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(given or ops.catalogue()))
+
+
+OPERATOR = _OperatorName()
+import_option = click.option(
+    "--import",
+    multiple=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_import,
+    metavar="MODULE",
+    help="A module or a .py file that defines operators of your own. May be repeated.",
 )
+
+
+def operators_argument(command: Callable[..., T]) -> Callable[..., T]:
+    """The operators that a command is for, by default all, and ``--import``."""
+    return import_option(
+        click.argument("operators", nargs=-1, metavar="[OPERATOR]...", type=OPERATOR, callback=_operators)(command)
+    )
+
+
 dtypes_option = click.option(
     "--dtype",
     "types",
@@ -82,35 +128,6 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int 
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
 
 
-def _follow_parent(origins: Mapping[str, Sequence[str]]) -> None:
-    """Ctrl-C is the parent's to handle: it ends the workers, which print nothing. They also end if it is killed."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    paths.inherit(origins)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
-
-
-@contextlib.contextmanager
-def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent, (paths.origins(),)) as pool:
-        try:
-            yield pool
-        except BaseException as error:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()
-            if isinstance(error, BrokenExecutor):
-                raise click.ClickException(
-                    "a worker process died: it crashed, or the machine ran out of memory"
-                ) from error
-            raise
-
-
 def run_jobs(function: Callable[..., T], jobs: Mapping[str, tuple[Any, ...]], processes: int) -> Iterator[T]:
     """Call `function` with each job's arguments in fresh processes, and show progress on standard error."""
     console = Console(stderr=True, markup=False, highlight=False)
@@ -119,11 +136,13 @@ def run_jobs(function: Callable[..., T], jobs: Mapping[str, tuple[Any, ...]], pr
     bar = progress.Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     )
-    with _workers(min(processes, len(jobs))) as pool, bar:
+    with contextlib.closing(Pool(min(processes, len(jobs)), is_visible=True)) as pool, bar:
         task = bar.add_task("", total=len(jobs))
-        futures = {name: pool.submit(function, *arguments) for name, arguments in jobs.items()}
+        futures = {name: pool.submit(None, function, *arguments) for name, arguments in jobs.items()}
         for done, (name, future) in enumerate(futures.items()):
             bar.update(task, description=name, completed=done, refresh=True)
             if not console.is_terminal and done % (len(jobs) // _MOST_LINES + 1) == 0:
                 console.print(f"[{done + 1}/{len(jobs)}] {name}", soft_wrap=True)
+            if isinstance(future.exception(), CrashError):
+                raise click.ClickException("a worker process died: it crashed, or the machine ran out of memory")
             yield future.result()

@@ -10,8 +10,9 @@ import click
 from tvmops.aot import build, folder, selection
 from tvmops.cli import common
 from tvmops.compiler import toolchain
-from tvmops.runtime import host, jit, workloads
-from tvmops.runtime.spec import KernelSpec
+from tvmops.formats import workloads
+from tvmops.formats.spec import KernelSpec
+from tvmops.runtime import host, jit
 
 
 def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
@@ -68,6 +69,9 @@ def command(
         if listed
         else selection.for_operators(operators, types, target)
     )
+    names = [entry.name for entry in dict.fromkeys(form.entry for form in wanted)]
+    for name in (name for name in names if names.count(name) > 1):
+        raise click.UsageError(f"{name} is a kernel of your operator and of a built-in one; build them in two bundles")
     contents = {
         arch: {form: found for form, sizes in wanted.items() if (found := selection.specs(form, sizes, target, arch))}
         for arch in _architectures(target, arch_names)

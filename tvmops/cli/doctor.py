@@ -14,11 +14,11 @@ from importlib import metadata
 
 import click
 
-import tvmops
 from tvmops.compiler import toolchain
-from tvmops.errors import SetupError
+from tvmops.errors import Error, SetupError
+from tvmops.formats.spec import TARGETS
 from tvmops.runtime import bundles, cache, host, jit, pool, tuned
-from tvmops.runtime.spec import TARGETS
+from tvmops.version import VERSION
 
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes", "torch", "pyopencl", "cuda-bindings")
 _TRIAL = """
@@ -50,7 +50,7 @@ def _version(package: str) -> str:
 def facts() -> dict[str, str | int]:
     """The versions and the hardware that a measurement depends on."""
     return {
-        "tvmops": tvmops.__version__,
+        "tvmops": VERSION,
         "python": platform.python_version(),
         **{package: _version(package) for package in _PACKAGES},
         "cpu": host.cpu_name(),
@@ -124,7 +124,7 @@ def command(target: str | None) -> None:
     for name, check in checks.items():
         try:
             click.echo(f"{name:16}{check()}")
-        except (tvmops.Error, ModuleNotFoundError) as error:
+        except (Error, ModuleNotFoundError) as error:
             optional = target is None and name in ("target cuda", "target opencl")
             click.echo(f"{name:16}{'not usable' if optional else 'PROBLEM'}: {error}")
             healthy = healthy and optional

@@ -10,9 +10,10 @@ from typing import Any
 
 import click
 
-import tvmops
 from tvmops.cli import bench, cache, compile, doctor, farm, inspect, listing, logs, measure, show, tune, verify
+from tvmops.errors import Error
 from tvmops.runtime import tuned
+from tvmops.version import VERSION
 
 _IN_ASCII = str.maketrans("×µ", "xu")
 
@@ -42,7 +43,7 @@ class _Group(click.Group):
             raise click.ClickException(
                 f"this needs the package {error.name}, which is not installed: install tvmops with its dependencies"
             ) from error
-        except (tvmops.Error, OSError) as error:
+        except (Error, OSError) as error:
             raise click.ClickException(str(error)) from error
 
 
@@ -69,6 +70,6 @@ def _with_logs(command: click.Command) -> click.Command:
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(tvmops.__version__, prog_name="tvmops")
+@click.version_option(VERSION, prog_name="tvmops")
 def main() -> None:
     """Fast, exact training operators, compiled by TVM."""

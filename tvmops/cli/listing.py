@@ -9,6 +9,7 @@ from tvmops.cli import common
 
 
 @click.command("list")
+@common.import_option
 def command() -> None:
     """List the operators, their companions and how many kernels each has."""
     rows = [

@@ -10,9 +10,10 @@ import click
 from tvmops import ops
 from tvmops.cli import common
 from tvmops.errors import BadValueError
-from tvmops.runtime import jit, jsonl, records, tuned
-from tvmops.runtime.records import Record
-from tvmops.runtime.spec import KernelSpec
+from tvmops.formats import jsonl, records
+from tvmops.formats.records import Record
+from tvmops.formats.spec import KernelSpec
+from tvmops.runtime import jit, tuned
 from tvmops.tuning import logbook
 from tvmops.tuning.progress import duration
 from tvmops.tuning.tasks import sizes_text

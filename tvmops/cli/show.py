@@ -9,13 +9,15 @@ import click
 from tvmops import dtypes, ops
 from tvmops.cli import common
 from tvmops.errors import SetupError
+from tvmops.formats.spec import KernelSpec
 from tvmops.runtime import jit, places
-from tvmops.runtime.spec import KernelSpec
 
 _USUAL = {"cuda": "sm_80", "opencl": "group256"}
 
 
 def _chosen(option: str, given: str | None, choices: Sequence[str]) -> str:
+    if given in choices:
+        return str(given)
     if given is not None and given.lower() not in choices:
         raise click.UsageError(f"{option} is {given!r}; expected one of {', '.join(choices)}")
     return choices[0] if given is None else given.lower()
@@ -23,8 +25,10 @@ def _chosen(option: str, given: str | None, choices: Sequence[str]) -> str:
 
 def _text(spec: KernelSpec, form: str) -> str:
     jit.require_tvm("tvmops show")
-    from tvmops.compiler import gpu, llvm, nvrtc
+    from tvmops.compiler import gpu, llvm, nvrtc, stock
 
+    if form == "te":
+        return stock.text(spec)
     if form == "tir":
         functions, _ = (llvm if spec.target == "llvm" else gpu).schedule(spec)
         return "\n\n".join(f"# {name}\n{function.script()}" for name, function in functions.items())
@@ -38,14 +42,16 @@ def _text(spec: KernelSpec, form: str) -> str:
 
 
 @click.command("show")
-@click.argument("operator", type=click.Choice(list(ops.catalogue()), case_sensitive=False), metavar="OPERATOR")
+@click.argument("operator", type=common.OPERATOR, metavar="OPERATOR")
+@common.import_option
 @common.target_option
 @click.option(
     "--form",
-    type=click.Choice(("tir", "source", "assembly"), case_sensitive=False),
+    type=click.Choice(("te", "tir", "source", "assembly"), case_sensitive=False),
     default="tir",
     show_default=True,
-    help="The source is LLVM IR, CUDA C or OpenCL C. The assembly of cuda is PTX.",
+    help="te is the tensor expressions, before any schedule. The source is LLVM IR, CUDA C or OpenCL C. "
+    "The assembly of cuda is PTX.",
 )
 @click.option("--pass", "step", help="Such as gradient.  [default: the first]")
 @click.option("--variant", help="One of those that the list command shows.  [default: the first]")
@@ -56,6 +62,8 @@ def command(
 ) -> None:
     """Print the code of one kernel. This needs no device."""
     entries = {entry.step: entry for entry in ops.catalogue()[operator].entries if target in entry.targets}
+    if not entries:
+        raise click.UsageError(f"{operator} has an option without a default, so it has no kernel to show")
     entry = entries[_chosen("--pass", step, list(entries))]
     variants = list(dict.fromkeys(one.variant for one in entry.forms(target)))
     dtype, variant = _chosen("--dtype", dtype, entry.types), _chosen("--variant", variant, variants)

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
+from tvmops.checks import accuracy, bundled
+from tvmops.checks.accuracy import Report
 from tvmops.cli import common
 from tvmops.errors import SetupError
-from tvmops.evaluation import accuracy, bundled
-from tvmops.evaluation.accuracy import Report
 from tvmops.runtime import bundles, host, places
 from tvmops.runtime.kernels import Device
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tvmops.runtime.plan import STATUS, Plan, Size
+from tvmops.formats.plan import STATUS, Plan, Size
 
 _FORMS = {"min": "least({}, {})", "max": "greatest({}, {})", "?": "({} ? {} : {})"}
 

@@ -9,9 +9,9 @@ from typing import Any
 import tvm
 
 from tvmops.compiler.tracing import trace
-from tvmops.runtime.artifact import Artifact
-from tvmops.runtime.plan import Plan
-from tvmops.runtime.spec import KernelSpec
+from tvmops.formats.artifact import Artifact
+from tvmops.formats.plan import Plan
+from tvmops.formats.spec import KernelSpec
 from tvmops.schedules import gpu
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, machine_of
 from tvmops.schedules.gpu.operands import HELPER
@@ -49,6 +49,8 @@ def generate(spec: KernelSpec) -> tuple[str, Plan]:
             parts.append("#include <cuda_bf16.h>\n#include <mma.h>\n")
     else:
         text = re.sub(rf"__kernel (\w+ {HELPER})", r"__attribute__((noinline)) \1", text)
+        # TVM casts the result of a call to a pointer without an address space.
+        text = text.replace("(uchar*)either(", "either(")
         # TVM declares shared arrays with no more than the alignment of their elements.
         text = re.sub(r"(__local \w+ \w+\[[0-9]+\]);", rf"\1 __attribute__((aligned({VECTOR_BYTES})));", text)
         if not machine_of(spec.target, spec.arch).float64:

@@ -9,9 +9,9 @@ import tvm
 
 from tvmops.compiler import entry, toolchain
 from tvmops.compiler.tracing import trace
+from tvmops.formats.plan import Plan
+from tvmops.formats.spec import KernelSpec
 from tvmops.runtime import cache, host
-from tvmops.runtime.plan import Plan
-from tvmops.runtime.spec import KernelSpec
 from tvmops.schedules import cpu
 from tvmops.schedules.cpu.machine import machine_of
 

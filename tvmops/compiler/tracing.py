@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
-
-from tvmops.computes.graph import Graph, Step
-from tvmops.runtime.spec import KernelSpec, Knob
+from tvmops.formats.spec import KernelSpec, Knob
+from tvmops.lang.graph import Graph, Step
 from tvmops.schedules import axes, cpu, gpu
 from tvmops.schedules.cpu import machine as cpu_machine
 from tvmops.schedules.gpu import machine as gpu_machine
@@ -14,8 +12,7 @@ from tvmops.schedules.gpu import machine as gpu_machine
 def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
     """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern."""
     graph = Graph(spec)
-    compute = getattr(importlib.import_module(f"tvmops.computes.{spec.entry.operator}"), spec.entry.step)
-    steps = compute(graph)
+    steps = list(spec.entry.compute(graph))
     for step in steps:
         axes.check(step)
     return graph, steps

@@ -1,35 +1,10 @@
-"""The public functions. Each checks its arguments, reduces them to a canonical shape and runs an entry."""
+"""The operators, one in each module: its formula, its gradient, its entries and its public functions."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-from tvmops.runtime.spec import Entry
-
-
-class Operator(NamedTuple):
-    """An operator: a module of this package that declares ``ENTRIES``."""
-
-    name: str
-    #: The function of that name, then its companions.
-    functions: tuple[Callable[..., Any], ...]
-    #: All that its calls launch, which may include those of another operator.
-    entries: tuple[Entry, ...]
-
-    @property
-    def own_entries(self) -> tuple[Entry, ...]:
-        return tuple(entry for entry in self.entries if entry.operator == self.name)
+from tvmops.tracing.functions import OPERATORS, Operator
 
 
 def catalogue() -> dict[str, Operator]:
-    """Every operator, by name."""
-    found = {}
-    for _, name, _ in pkgutil.iter_modules(__path__):
-        members = vars(importlib.import_module(f"{__name__}.{name}"))
-        if "ENTRIES" in members:
-            functions = tuple(value for key, value in members.items() if key.startswith(name) and callable(value))
-            found[name] = Operator(name, functions, tuple(members["ENTRIES"]))
-    return found
+    """Every operator by name: the built-in ones, and then the user's."""
+    return dict(sorted(OPERATORS.items(), key=lambda named: (named[1].is_users, named[0])))

@@ -1,4 +1,4 @@
-"""The matrix product of two arrays that are flattened to matrices."""
+"""The matrix product of two arrays that are flattened to matrices. Its gradients have one factor transposed."""
 
 from __future__ import annotations
 
@@ -6,29 +6,40 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvmops import dtypes, frameworks
-from tvmops.frameworks.array import Array
-from tvmops.frameworks.call import Call, Inputs, Saved
-from tvmops.frameworks.public import public
-from tvmops.ops import checks, matrix, operands
-from tvmops.ops.matrix import Matrix
-from tvmops.ops.output import Output, needs_and_outs
-from tvmops.runtime.spec import Entry, Kind, params, sizes
+from tvmops import dtypes
+from tvmops.arrays import adapters, matrix, operands, validate
+from tvmops.arrays.array import Array, Inputs
+from tvmops.arrays.matrix import Matrix
+from tvmops.arrays.output import Output, needs_and_outs
+from tvmops.formats.spec import Entry, Kind, params, sizes
+from tvmops.lang.graph import Graph, Matmul, Step, product
+from tvmops.ops.declaration import (
+    Floats,
+    declare,
+)
+from tvmops.tracing.call import Call, Saved
+
+
+def _product(graph: Graph) -> list[Step]:
+    """``scale · left · right``."""
+    rows, depth, columns = graph.axes("rows depth columns")
+    left, right = graph.array("left", (rows, depth)), graph.array("right", (depth, columns))
+    return [Matmul("result", graph.result(product(left, right) * graph.number("scale").astype(graph.precision)))]
+
 
 _SIZES = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
-ENTRIES = (_PRODUCT,) = (
-    Entry("mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result"))),
+_PRODUCT = Entry(
+    "mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result")), _product
 )
 
 
-def _split(function: str, name: str, array: Array, value: Any) -> int:
+def _split(function: str, name: str, array: Array, split: int) -> int:
     rank = len(array.shape)
     if rank < 2:
-        raise checks.bad_value(function, name, f"has shape {array.shape}", "at least two axes")
-    split = checks.integer(function, f"{name}_num_col_dims", value)
+        raise validate.bad_value(function, name, f"has shape {array.shape}", "at least two axes")
     if not 1 <= split < rank:
         expected = f"an integer from 1 to {rank - 1}, as {name} has shape {array.shape}"
-        raise checks.bad_value(function, f"{name}_num_col_dims", f"is {split}", expected)
+        raise validate.bad_value(function, f"{name}_num_col_dims", f"is {split}", expected)
     return split
 
 
@@ -38,18 +49,26 @@ class _Mul(Call):
     #: An upstream gradient that is one number. It multiplies the sums, so that a half type never has to hold it.
     scale = 1.0
 
-    def prepare(self, name: str, x: Any, y: Any, x_split: Any, y_split: Any, target: Any) -> tuple[Array, Array]:
-        left = frameworks.autocast(checks.floats(name, "x", x), "lower")
-        self.name, self.place = name, checks.place(name, target, "x", left)
+    def prepare(self, x: Floats, y: Floats, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Inputs:
+        """The product of x and y, each read as a matrix whose rows are its first ``*_num_col_dims`` axes.
+
+        With a and b for those two numbers, the result has the shape ``x.shape[:a] + y.shape[b:]``.
+
+        >>> mul(np.ones((2, 3, 4)), np.ones((12, 2)))
+        array([[12., 12.],
+               [12., 12.]])
+        """
+        name, left = self.name, adapters.autocast(x, "lower")
+        self.locate("x", left)
         right = matrix.other_factor(name, "y", y, left)
-        self.splits = a, b = _split(name, "x", left, x_split), _split(name, "y", right, y_split)
+        self.splits = a, b = _split(name, "x", left, x_num_col_dims), _split(name, "y", right, y_num_col_dims)
         columns, rows = math.prod(left.shape[a:]), math.prod(right.shape[:b])
         if columns != rows:
             came, expected = (
                 f"of shape {right.shape} flattens to {rows} rows",
                 f"{columns}, the columns of x {left.shape}",
             )
-            raise checks.bad_value(name, "y", came, expected)
+            raise validate.bad_value(name, "y", came, expected)
         self.dtype, self.shape = left.dtype, left.shape[:a] + right.shape[b:]
         return left, right
 
@@ -81,46 +100,21 @@ class _Mul(Call):
             self._multiply(matrix.of(x, a).transposed(), upstream, dy)
         return dx and dx.deliver(), dy and dy.deliver()
 
-
-@public
-def mul(
-    x: Any, y: Any, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1, target: str | None = None, out: Any = None
-) -> Any:
-    """The product of x and y, each read as a matrix whose rows are its first ``*_num_col_dims`` axes.
-
-    With a and b for those two numbers, the result has the shape ``x.shape[:a] + y.shape[b:]``.
-
-    >>> mul(np.ones((2, 3, 4)), np.ones((12, 2)))
-    array([[12., 12.],
-           [12., 12.]])
-    """
-    call = _Mul()
-    return frameworks.run(call, call.prepare("mul", x, y, x_num_col_dims, y_num_col_dims, target), out)
+    def gradient(self, inputs: Inputs, out: Any, grad_output: Any, *, needs: tuple[bool, bool] = (True, True)) -> Any:
+        wanted, outs = needs_and_outs(self.name, needs, out, 2, "dx and dy")
+        upstream, self.scale = operands.full_grad_output(self.name, grad_output, self.place, self.shape, self.dtype)
+        return self.backward(upstream, lambda: inputs, wanted, outs)
 
 
-@public
-def mul_grad(
-    grad_output: Any,
-    x: Any,
-    y: Any,
-    *,
-    x_num_col_dims: int = 1,
-    y_num_col_dims: int = 1,
-    needs: tuple[bool, bool] = (True, True),
-    target: str | None = None,
-    out: Any = None,
-) -> tuple[Any, Any]:
-    """The gradients of `mul`: ``dx = grad_output·yᵀ`` and ``dy = xᵀ·grad_output``, in the shapes of x and y.
+mul, mul_grad = declare(
+    "mul",
+    _Mul,
+    (_PRODUCT,),
+    grad="""The gradients of `mul`: ``dx = grad_output·yᵀ`` and ``dy = xᵀ·grad_output``, in the shapes of x and y.
 
     One that `needs` leaves out is None, and costs nothing. `out` is a pair, in which None asks for a new array.
 
     >>> mul_grad([[1.0]], [[1.0, 2.0]], [[3.0], [4.0]], needs=(True, False))
     (array([[3., 4.]]), None)
-    """
-    call = _Mul()
-    inputs = call.prepare("mul_grad", x, y, x_num_col_dims, y_num_col_dims, target)
-    frameworks.refuse_tracked(call.name, call.inputs, inputs)
-    wanted, outs = needs_and_outs(call.name, needs, out, 2, "dx and dy")
-    upstream, call.scale = operands.full_grad_output(call.name, grad_output, call.place, call.shape, call.dtype)
-    dx, dy = call.backward(upstream, lambda: inputs, wanted, outs)
-    return dx, dy
+    """,
+)

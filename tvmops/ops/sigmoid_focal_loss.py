@@ -2,20 +2,74 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from tvmops import frameworks
-from tvmops.frameworks.array import Slots
-from tvmops.frameworks.public import public
-from tvmops.ops import checks
-from tvmops.ops.sigmoid_loss import SigmoidLoss, entries
-from tvmops.runtime.spec import Domain, Kind, params
+from tvmops.arrays import validate
+from tvmops.arrays.array import Inputs, Slots
+from tvmops.formats.spec import Domain, Kind, params
+from tvmops.lang.field import Field, at_least, fma, where
+from tvmops.lang.graph import Graph
+from tvmops.lang.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, logistic, power, with_sign_of
+from tvmops.ops.declaration import (
+    Floats,
+    Fraction,
+    NotNegative,
+    Values,
+    declare,
+)
+from tvmops.ops.families.sigmoid_loss import SigmoidLoss, entries
+from tvmops.ops.families.sigmoid_steps import Edges, Formula, Labels, Terms
 
 #: A power multiplies the error of its base by gamma. Above this, float32 arithmetic would miss the bound.
 _LARGEST_NARROW_GAMMA = 8
 #: Above this, its product with log₂ e would overflow, and no result changes any more.
 _LARGEST_GAMMA = 1e300
+
+
+def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges) -> Terms:
+    """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
+    gamma, parts = graph.number("gamma"), logistic(x)
+    s = where(hot, -x, x)
+    wrong = s > 0
+    error, confidence = where(wrong, parts.high, parts.low), where(wrong, parts.low, parts.high)
+    softplus = at_least(s, 0) + parts.tail
+    if graph.variant.endswith("square"):
+        focus = error * error
+    else:
+        # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
+        focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
+    slope = fma(confidence * gamma.astype(x.dtype), edges.finite(softplus), error)
+    return Terms(softplus, where(hot, -slope, slope), weight, focus)
+
+
+def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) -> Terms:
+    """``error^γ · entropy``, as functions of |x| and of the label's mass on each side of the prediction."""
+    gamma, parts = graph.number("gamma"), logistic(x)
+    positive, rest = x.view(FORMATS[x.dtype].signed) >= 0, 1 - z
+    against, agreeing = where(positive, rest, z), where(positive, z, rest)
+    missed, doubt = against * parts.high, agreeing * parts.low
+    error, entropy = missed + doubt, parts.tail + edges.times(against, parts.magnitude)
+    error_slope = (against - agreeing) * parts.high * parts.low
+    bounded, gamma_narrow = edges.finite(entropy), gamma.astype(x.dtype)
+    if graph.variant.endswith("square"):
+        # One of the two factors goes into the slope, which spares it a division.
+        slope = fma(bounded, error_slope * gamma_narrow, error * (missed - doubt))
+        return Terms(edges.times(error, entropy), with_sign_of(x, slope), weight, error)
+    error = at_least(error, FORMATS[x.dtype].smallest)
+    slope = fma(bounded, error_slope / error * gamma_narrow, missed - doubt)
+    return Terms(entropy, with_sign_of(x, slope), weight, power(error, gamma))
+
+
+def _terms(graph: Graph, x: Field, labels: Labels, edges: Edges) -> Terms:
+    positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
+    if labels.row_class is None:
+        balance = fma(labels.target, positive, (1 - labels.target) * negative)
+        return _dense_terms(graph, x, labels.target, balance, edges)
+    return _class_terms(graph, x, labels.target, where(labels.target, positive, negative), edges)
+
+
+def _class_weight(graph: Graph, row_class: Field) -> list[Field]:
+    return [graph.table("weight", row_class, default=1)]
 
 
 def _domain(precision: str, variant: str) -> Domain:
@@ -24,8 +78,9 @@ def _domain(precision: str, variant: str) -> Domain:
     return {"gamma": (gamma,), "alpha_positive": ((0, 1),), "alpha_negative": ((0, 1),)}
 
 
-ENTRIES = entries(
+_ENTRIES = entries(
     "sigmoid_focal_loss",
+    Formula(_terms, _class_weight),
     (
         *params(Kind.NUMBER, "gamma alpha_positive alpha_negative"),
         *params(Kind.ARRAY, "weight"),
@@ -38,29 +93,50 @@ ENTRIES = entries(
 
 
 class _Focal(SigmoidLoss):
-    operator, entries, rescale = "sigmoid_focal_loss", ENTRIES, ENTRIES.rescale
+    entries, rescale = _ENTRIES, _ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "weight")
 
-    def prepare(
-        self, name: str, logits: Any, labels: Any, gamma: Any, alpha: Any, weight: Any, *shared: Any
-    ) -> list[Any]:
-        inputs = self.check(name, logits, labels, *shared)
-        self.gamma = checks.number(name, "gamma", gamma, 0, sys.float_info.max)
-        positive = 1.0 if alpha is None else checks.number(name, "alpha", alpha, 0, 1)
-        self.alphas = (positive, 1.0 if alpha is None else 1 - positive)
+    def prepare(  # type: ignore[override]
+        self,
+        logits: Floats,
+        labels: Values,
+        *,
+        gamma: NotNegative = 2.0,
+        alpha: Fraction | None = 0.25,
+        weight: Values | None = None,
+        **shared: Any,
+    ) -> Inputs:
+        """The focal loss of each logit, or their sum or mean.
+
+        *Class labels* have the shape ``logits.shape[:-1]`` and lie in ``[0, C]``, where C is background. With
+        ``s = -x`` and ``a = alpha`` for the labelled class, and ``s = x`` and ``a = 1 - alpha`` for the others, the
+        loss is ``a · σ(s)^γ · softplus(s)``. `weight`, of length C or C + 1, scales a whole row by ``weight[label]``.
+
+        *Dense labels* z have the shape of the logits and lie in ``[0, 1]``. The loss is
+        ``(alpha·z + (1-alpha)(1-z)) · (z·σ(-x) + (1-z)·σ(x))^γ · (z·softplus(-x) + (1-z)·softplus(x))``.
+
+        ``alpha=None`` makes the first factor 1. `sample_weight` is per row if it has the shape of class labels, and
+        else broadcasts to the logits. The mean divides by the labels that are not `ignore_index`, or by `normalizer`.
+
+        >>> logits = np.array([[2.0, -1.0], [0.5, 0.5]], np.float32)
+        >>> sigmoid_focal_loss(logits, [0, 2]).round(4)
+        array([[0.0005, 0.017 ],
+               [0.2831, 0.2831]], dtype=float32)
+        """
+        name, inputs = self.name, super().prepare(logits, labels, **shared)
+        self.gamma, self.alphas = gamma, (1.0, 1.0) if alpha is None else (alpha, 1 - alpha)
         if self.gamma == 2:
             self.variant += "-square"
         elif self.gamma > _LARGEST_NARROW_GAMMA:
             self.precision = "float64"
 
-        weight = None if weight is None else frameworks.wrap(name, "weight", weight)
         if weight is None or weight.size == 0:
             return [*inputs, None]
         if self.dense:
-            raise checks.bad_value(name, "weight", "was given with dense labels", "class labels, or sample_weight")
+            raise validate.bad_value(name, "weight", "was given with dense labels", "class labels, or sample_weight")
         classes = self.shape[-1]
         if weight.shape not in ((classes,), (classes + 1,)):
-            raise checks.bad_value(name, "weight", f"has shape {weight.shape}", f"({classes},) or ({classes + 1},)")
+            raise validate.bad_value(name, "weight", f"has shape {weight.shape}", f"({classes},) or ({classes + 1},)")
         return [*inputs, weight]
 
     def own_slots(self, own: Any) -> tuple[Slots, Slots]:
@@ -68,144 +144,24 @@ class _Focal(SigmoidLoss):
         return (min(self.gamma, _LARGEST_GAMMA), *self.alphas, *table), ()
 
 
-@public
-def sigmoid_focal_loss(
-    logits: Any,
-    labels: Any,
-    *,
-    gamma: float = 2.0,
-    alpha: float | None = 0.25,
-    weight: Any = None,
-    sample_weight: Any = None,
-    ignore_index: int | None = -100,
-    negative_labels: str | None = None,
-    label_kind: str | None = None,
-    reduction: str = "none",
-    normalizer: Any = None,
-    target: str | None = None,
-    out: Any = None,
-) -> Any:
-    """The focal loss of each logit, or their sum or mean.
-
-    *Class labels* have the shape ``logits.shape[:-1]`` and lie in ``[0, C]``, where C is background. With ``s = -x``
-    and ``a = alpha`` for the labelled class, and ``s = x`` and ``a = 1 - alpha`` for the others, the loss is
-    ``a · σ(s)^γ · softplus(s)``. `weight`, of length C or C + 1, scales a whole row by ``weight[label]``.
-
-    *Dense labels* z have the shape of the logits and lie in ``[0, 1]``. The loss is
-    ``(alpha·z + (1-alpha)(1-z)) · (z·σ(-x) + (1-z)·σ(x))^γ · (z·softplus(-x) + (1-z)·softplus(x))``.
-
-    ``alpha=None`` makes the first factor 1. `sample_weight` is per row if it has the shape of class labels, and else
-    broadcasts to the logits. The mean divides by the labels that are not `ignore_index`, or by `normalizer`.
-
-    >>> logits = np.array([[2.0, -1.0], [0.5, 0.5]], np.float32)
-    >>> sigmoid_focal_loss(logits, [0, 2]).round(4)
-    array([[0.0005, 0.017 ],
-           [0.2831, 0.2831]], dtype=float32)
-    """
-    call = _Focal()
-    inputs = call.prepare(
-        "sigmoid_focal_loss",
-        logits,
-        labels,
-        gamma,
-        alpha,
-        weight,
-        sample_weight,
-        ignore_index,
-        negative_labels,
-        label_kind,
-        reduction,
-        normalizer,
-        target,
-    )
-    return frameworks.run(call, inputs, out)
-
-
-@public
-def sigmoid_focal_loss_grad(
-    grad_output: Any,
-    logits: Any,
-    labels: Any,
-    *,
-    gamma: float = 2.0,
-    alpha: float | None = 0.25,
-    weight: Any = None,
-    sample_weight: Any = None,
-    ignore_index: int | None = -100,
-    negative_labels: str | None = None,
-    label_kind: str | None = None,
-    reduction: str = "none",
-    normalizer: Any = None,
-    target: str | None = None,
-    out: Any = None,
-) -> Any:
-    """The gradient of `sigmoid_focal_loss` by the logits, in their shape and type.
+sigmoid_focal_loss, sigmoid_focal_loss_grad, sigmoid_focal_loss_and_grad = declare(
+    "sigmoid_focal_loss",
+    _Focal,
+    _ENTRIES,
+    grad="""The gradient of `sigmoid_focal_loss` by the logits, in their shape and type.
 
     `grad_output` is a number, or broadcasts to the loss. With class labels, the loss's derivative by s is
     ``a · σ(s)^γ · (σ(s) + γ · σ(-s) · softplus(s))``.
 
     >>> sigmoid_focal_loss_grad(1.0, np.array([[2.0, -1.0]]), [0], reduction="sum").round(4)
     array([[-0.0012,  0.0394]])
-    """
-    call = _Focal()
-    inputs = call.prepare(
-        "sigmoid_focal_loss_grad",
-        logits,
-        labels,
-        gamma,
-        alpha,
-        weight,
-        sample_weight,
-        ignore_index,
-        negative_labels,
-        label_kind,
-        reduction,
-        normalizer,
-        target,
-    )
-    return call.gradient(grad_output, inputs, out)
-
-
-@public
-def sigmoid_focal_loss_and_grad(
-    logits: Any,
-    labels: Any,
-    *,
-    grad_scale: Any = 1.0,
-    gamma: float = 2.0,
-    alpha: float | None = 0.25,
-    weight: Any = None,
-    sample_weight: Any = None,
-    ignore_index: int | None = -100,
-    negative_labels: str | None = None,
-    label_kind: str | None = None,
-    reduction: str = "none",
-    normalizer: Any = None,
-    target: str | None = None,
-    out: Any = None,
-) -> tuple[Any, Any]:
-    """`sigmoid_focal_loss`, and `grad_scale` times the gradient of its sum, in one pass over the logits.
+    """,
+    and_grad="""`sigmoid_focal_loss`, and `grad_scale` times the gradient of its sum, in one pass over the logits.
 
     The scale applies before the gradient is rounded. `out` receives the gradient.
 
     >>> loss, dlogits = sigmoid_focal_loss_and_grad(np.array([[2.0, -1.0]]), [0], reduction="sum", grad_scale=10)
     >>> round(float(loss), 4), dlogits.round(3)
     (0.0174, array([[-0.012,  0.394]]))
-    """
-    call = _Focal()
-    inputs = call.prepare(
-        "sigmoid_focal_loss_and_grad",
-        logits,
-        labels,
-        gamma,
-        alpha,
-        weight,
-        sample_weight,
-        ignore_index,
-        negative_labels,
-        label_kind,
-        reduction,
-        normalizer,
-        target,
-    )
-    return call.both(grad_scale, inputs, out)
+    """,
+)

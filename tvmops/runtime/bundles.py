@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from tvmops.errors import BadTypeError, BadValueError, SetupError
-from tvmops.runtime import host, jsonl, manifest, paths
-from tvmops.runtime.buckets import PRODUCT, Bucket
-from tvmops.runtime.spec import Form
+from tvmops.formats import jsonl, manifest
+from tvmops.formats.buckets import PRODUCT, Bucket
+from tvmops.formats.spec import Form
+from tvmops.runtime import host, paths
 
 
 class Code(Protocol):
@@ -167,7 +168,11 @@ def summary(form: Form, target: str) -> str:
         if bundle.manifest.target != target:
             reasons.append(f"{bundle.folder} is for {bundle.manifest.target}")
         elif archs and not _fits(bundle, form):
-            reasons.append(f"{bundle.folder} has it with the signature of tvmops {bundle.manifest.tvmops}")
+            has_formula = form.entry.formula or manifest.BEFORE_FORMULA in bundle.manifest.entries.get(
+                form.entry.name, ""
+            )
+            other = "another formula" if has_formula else f"the signature of tvmops {bundle.manifest.tvmops}"
+            reasons.append(f"{bundle.folder} has it with {other}")
         else:
             reasons.append(f"{bundle.folder} " + (f"has it only for {', '.join(archs)}" if archs else "lacks it"))
     return ", ".join(reasons) or "no bundle is loaded"

@@ -21,14 +21,19 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tvmops.errors import SetupError
+from tvmops.formats import files
 from tvmops.runtime import paths
 
 T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parent.parent
 #: What generated code depends on: these folders, and the files outside them that they take definitions from.
-_SOURCE_FOLDERS = ("computes", "compiler", "schedules")
-_SOURCE_FILES = ("dtypes.py", "runtime/artifact.py", "runtime/labels.py", "runtime/plan.py", "runtime/spec.py")
+_SOURCE_FOLDERS = ("lang", "ops", "compiler", "schedules")
+_SOURCE_FILES = (
+    "dtypes.py",
+    "arrays/copying.py",
+    *(f"formats/{name}.py" for name in ("artifact", "labels", "plan", "spec")),
+)
 _ENTRY_NAME = re.compile(r"(.+)-[0-9a-f]{24}")
 _LOCK_SECONDS = 60
 _STORE_ATTEMPTS = 3
@@ -60,10 +65,10 @@ def _digest(data: bytes) -> str:
 
 def source_digest(package: Path) -> str:
     """A checksum of the sources under `package` that generated code depends on."""
-    files = [package / name for name in _SOURCE_FILES]
+    sources = [package / name for name in _SOURCE_FILES]
     for folder in _SOURCE_FOLDERS:
-        files += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c", ".h"))
-    return _digest(b"\0".join(path.name.encode() + b"\0" + path.read_bytes() for path in files))
+        sources += sorted(path for path in (package / folder).rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return _digest(b"\0".join(path.name.encode() + b"\0" + path.read_bytes() for path in sources))
 
 
 @functools.cache
@@ -89,12 +94,8 @@ def _load_stored(folder: Path, load: Callable[[Path], T], suffix: str) -> T | No
 
 def _write(folder: Path, library: bytes, suffix: str) -> Path:
     path = folder / f"{_digest(library)}{suffix}"
-    partial = folder / f"{os.urandom(8).hex()}.partial"
-    try:
-        partial.write_bytes(library)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.replacing(path, is_durable=False) as file:
+        file.write(library)
     return path
 
 

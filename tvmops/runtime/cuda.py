@@ -10,12 +10,13 @@ from ctypes import c_float, c_int, c_uint64, c_void_p
 from typing import Any
 
 from tvmops.errors import SetupError
+from tvmops.formats.artifact import Artifact
+from tvmops.formats.spec import Entry, Kernel, KernelSpec
 from tvmops.runtime import artifact, cuda_driver
 from tvmops.runtime.bundles import Code
 from tvmops.runtime.interpreter import Interpreter
 from tvmops.runtime.interrupts import Released
 from tvmops.runtime.places import Allocation, Pointer, Stream
-from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 #: The handle of the stream that work goes to when nobody has chosen one.
 LEGACY_STREAM = 1
@@ -62,9 +63,9 @@ class Gpu:
         return self._kernel(spec.entry, artifact.fetch(spec))
 
     def adopt(self, entry: Entry, code: Code) -> Kernel:
-        return self._kernel(entry, artifact.Artifact.from_bytes(code.artifact()))
+        return self._kernel(entry, Artifact.from_bytes(code.artifact()))
 
-    def _kernel(self, entry: Entry, built: artifact.Artifact) -> Kernel:
+    def _kernel(self, entry: Entry, built: Artifact) -> Kernel:
         plan = built.plan
         module, functions = c_void_p(), {launch.kernel: c_void_p() for launch in plan.launches}
         self.call("cuModuleLoadData", ctypes.byref(module), built.binary)

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tvmops.formats.plan import Plan, Size
+from tvmops.formats.spec import Entry, Kind
 from tvmops.runtime.places import Stream
-from tvmops.runtime.plan import Plan, Size
-from tvmops.runtime.spec import Entry, Kind
 
 _OPERATIONS: dict[Any, Callable[..., int]] = {
     "+": operator.add,

@@ -8,13 +8,14 @@ import functools
 import logging  # noqa: F401
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from tvmops.errors import SetupError
-from tvmops.runtime import buckets, bundles, jit, tuned
-from tvmops.runtime.spec import Entry, Form, Kernel, KernelSpec, Knobs
+from tvmops.formats import buckets
+from tvmops.formats.spec import Entry, Form, Kernel, KernelSpec, Knobs
+from tvmops.runtime import bundles, jit, tuned
 
 
 class Device(Protocol):
@@ -57,6 +58,8 @@ class OverLimitError(SetupError):
 loaded: dict[tuple[Entry, Device, str, str, str], Kernel] = {}
 #: Those that calls can do without, and that were looked for in vain.
 missing: set[tuple[Entry, Device, str, str, str]] = set()
+#: The memo of `tvmops.tracing.prepared`, whose calls hold kernels too.
+prepared: dict[Hashable, Any] = {}
 #: Supplies kernels in place of `usual`, to watch a call or to run it on other code.
 interceptor: ContextVar[Callable[[Form, Device], Kernel] | None] = ContextVar("interceptor", default=None)
 _loading = threading.RLock()
@@ -106,6 +109,7 @@ def _explaining(form: Form, device: Device, arch: str) -> Iterator[None]:
         yield
     except jit.NotBuiltError as error:
         operator = "" if form.entry.is_shared else f" {form.entry.operator}"
+        operator += " --import MODULE" * bool(form.entry.formula)
         command = f"tvmops compile{operator} --target {device.target} --arch {arch} --dtype {form.dtype} -o BUNDLE"
         raise SetupError(
             f"the kernel {form.name} for {arch} is missing: {bundles.summary(form, device.target)}, and {error}. "
@@ -128,7 +132,7 @@ def _compiled(form: Form, device: Device, arch: str, knobs: Knobs) -> Kernel:
 def _find(form: Form, device: Device, archs: Sequence[str]) -> Kernel:
     choices: list[tuple[buckets.Bucket, Callable[[], Kernel]]]
     bundled = bundles.find(form, device.target, archs)
-    if not bundled and (longer := form.entry.shortcuts.get(form.variant)):
+    if not bundled and (longer := form.entry.stand_in(form.variant)) != form.variant:
         bundled = bundles.find(form._replace(variant=longer), device.target, archs)
     if bundled:
         choices = [(bucket, functools.partial(device.adopt, form.entry, code)) for bucket, code in bundled]
@@ -163,6 +167,7 @@ def forget() -> None:
     with _loading:
         loaded.clear()
         missing.clear()
+        prepared.clear()
         tuned.forget()
 
 

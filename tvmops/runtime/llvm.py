@@ -14,9 +14,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tvmops.formats.spec import Entry, Kernel, KernelSpec
 from tvmops.runtime import host, jit
 from tvmops.runtime.bundles import Code
-from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
 _OMP_PAUSE_SOFT = 1
@@ -81,17 +81,20 @@ def launcher() -> Launcher:
     return Launcher(jit.fetch("launcher", LAUNCHER_SOURCE.read_bytes(), _build_launcher, _open))
 
 
-def _kernel(entry: Entry, run: Callable[[bytes], int], threads: Launcher) -> Kernel:
-    pack = struct.Struct("=QqQ" + "".join(entry.slots().values())).pack
-    address, thread_count = threads.address, threads.threads
+class HostKernel:
+    """A `Kernel` on the CPU. `run` takes a `frame`, whose second slot is the number of `threads`."""
 
-    def call(*slots: float) -> int:
-        status: int = run(pack(address, thread_count(), 0, *slots))
-        if status < 0:
-            raise MemoryError(f"{entry.name} could not allocate its scratch memory")
+    def __init__(self, entry: Entry, run: Callable[[bytes], int], launcher: Launcher) -> None:
+        self._name, self.run, self.threads = entry.name, run, launcher.threads
+        self._pack, self._launcher = struct.Struct("=QqQ" + "".join(entry.slots().values())).pack, launcher.address
+
+    def frame(self, *slots: float) -> bytes:
+        return self._pack(self._launcher, self.threads(), 0, *slots)
+
+    def __call__(self, *slots: float) -> int:
+        if (status := self.run(self._pack(self._launcher, self.threads(), 0, *slots))) < 0:
+            raise MemoryError(f"{self._name} could not allocate its scratch memory")
         return status
-
-    return call
 
 
 class Cpu:
@@ -118,11 +121,11 @@ class Cpu:
             return llvm.build(spec)
 
         threads = launcher()
-        return _kernel(spec.entry, jit.fetch(spec.name, spec, build, _open).tvmops_run, threads)
+        return HostKernel(spec.entry, jit.fetch(spec.name, spec, build, _open).tvmops_run, threads)
 
     def adopt(self, entry: Entry, code: Code) -> Kernel:
         run, library = code.function()
-        return _kernel(entry, run, _launcher_in(library))
+        return HostKernel(entry, run, _launcher_in(library))
 
 
 CPU = Cpu()

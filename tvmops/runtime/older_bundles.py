@@ -1,31 +1,52 @@
 """What calls do with a bundle that was built before one of their kernels existed.
 
 Such a deployment may have no compiler, so each call must keep a way that needs only the kernels of that release. All
-those ways begin here.
+those ways begin here. Bundles of 0.1.0 lack two kinds of kernel:
+
+- The host's copy between layouts. NumPy copies instead.
+- Those that take a table of arrays. Each array then has a launch of its own, as a very large one always does.
 """
 
 from __future__ import annotations
 
+import functools
+
 from tvmops.errors import SetupError
-from tvmops.runtime import bundles, kernels, llvm
-from tvmops.runtime.spec import Form, Kernel
+from tvmops.formats.spec import Form, Kernel
+from tvmops.runtime import bundles, kernels
+from tvmops.runtime.kernels import Device
+from tvmops.runtime.places import Place, Stream
 
 
-def _is_at_hand(form: Form) -> bool:
-    """Whether the host's kernel is in a bundle, or else no bundle is loaded and it can be built."""
-    if bundles.active() and not bundles.find(form, "llvm", llvm.CPU.archs):
-        return False
-    try:
-        kernels.usual(form, llvm.CPU)
-    except SetupError:
-        return False
-    return True
+def is_optional(form: Form, device: Device) -> bool:
+    """Whether calls can do without this kernel, so that an interceptor may give None for it."""
+    return device.target in form.entry.optional_on
 
 
-def host_copy(form: Form) -> Kernel | None:
-    """The kernel that copies between layouts on the host. Bundles of 0.1.0 lack it, and there NumPy copies."""
-    key = (form.entry, llvm.CPU, *form[1:])
-    if not (key in kernels.loaded or kernels.interceptor.get()) and (key in kernels.missing or not _is_at_hand(form)):
-        kernels.missing.add(key)
+def _is_left_out(form: Form, device: Device) -> bool:
+    """Whether a bundle lacks the kernel, and may be all that there is to run its operator."""
+    held = [bundle.manifest for bundle in bundles.active() if bundle.manifest.target == device.target]
+    is_served = any(form.entry.is_shared or "p_norm.forward" in manifest.entries for manifest in held)
+    return is_served and not bundles.find(form, device.target, device.archs)
+
+
+def is_at_hand(form: Form, device: Device) -> bool:
+    """Whether an optional kernel is in a bundle, or else can be built."""
+    key = (form.entry, device, *form[1:])
+    if key not in kernels.loaded and key not in kernels.missing:
+        try:
+            if not _is_left_out(form, device):
+                kernels.usual(form, device)
+        except SetupError:
+            pass
+        if key not in kernels.loaded:
+            kernels.missing.add(key)
+    return key in kernels.loaded
+
+
+def optional(place: Place, form: Form) -> Kernel | None:
+    """`Place.kernel`, or None where calls must do without."""
+    if not (kernels.interceptor.get() or is_at_hand(form, place.device)):
         return None
-    return kernels.kernel(form.entry, llvm.CPU, *form[1:])
+    kernel = kernels.kernel(form.entry, place.device, *form[1:])
+    return functools.partial(kernel, place) if kernel is not None and isinstance(place, Stream) else kernel

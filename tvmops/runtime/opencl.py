@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.errors import BadValueError, SetupError
+from tvmops.formats.artifact import Artifact
+from tvmops.formats.plan import Plan
+from tvmops.formats.spec import Entry, Kernel, KernelSpec
 from tvmops.runtime import artifact, cache
 from tvmops.runtime.bundles import Code
 from tvmops.runtime.interpreter import Interpreter
 from tvmops.runtime.kernels import OverLimitError
 from tvmops.runtime.places import Allocation, Pointer, Stream
-from tvmops.runtime.plan import Plan
-from tvmops.runtime.spec import Entry, Kernel, KernelSpec
 
 try:
     import pyopencl as cl
@@ -89,7 +90,7 @@ class ClDevice:
         return self._kernel(spec.entry, built.plan, self._program(spec, built.source))
 
     def adopt(self, entry: Entry, code: Code) -> Kernel:
-        built = artifact.Artifact.from_bytes(code.artifact())
+        built = Artifact.from_bytes(code.artifact())
         return self._kernel(entry, built.plan, self._built(built.source))
 
     def _kernel(self, entry: Entry, plan: Plan, program: Any) -> Kernel:

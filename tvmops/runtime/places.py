@@ -7,9 +7,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tvmops.formats.spec import Entry, Kernel
 from tvmops.runtime import interrupts, kernels, llvm
 from tvmops.runtime.kernels import Device
-from tvmops.runtime.spec import Entry, Kernel
 
 
 class Pointer(NamedTuple):
@@ -81,7 +81,7 @@ class Stream(Place, abc.ABC):
         """Called when an entry's launches are queued, before its workspace is dropped."""
 
 
-class Nowhere(Stream):
+class AbsentDevice(Stream):
     """A device that is not there. It has no memory, and only intercepted kernels can run on it."""
 
     def __init__(self, target: str) -> None:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.errors import BadValueError
-from tvmops.runtime import jit, paths, records
-from tvmops.runtime.buckets import Bucket
-from tvmops.runtime.records import Record
-from tvmops.runtime.spec import Form, KernelSpec, Knob, Knobs
+from tvmops.formats import records
+from tvmops.formats.buckets import Bucket
+from tvmops.formats.records import Record
+from tvmops.formats.spec import Form, KernelSpec, Knob, Knobs
+from tvmops.runtime import jit, paths
 
 SHIPPED = Path(__file__).parent.parent / "tuning_logs"
 

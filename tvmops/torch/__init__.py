@@ -3,7 +3,6 @@
 Importing this also registers ``torch.ops.tvmops``, which a program saved by ``torch.export`` needs.
 """
 
-from tvmops.frameworks import torch_ops as _torch_ops  # noqa: F401
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
 from tvmops.torch._modules import (
     LinearCrossEntropyLoss,
@@ -12,6 +11,7 @@ from tvmops.torch._modules import (
     SoftmaxCrossEntropyLoss,
     SoftmaxFocalLoss,
 )
+from tvmops.tracing import torch_ops as _torch_ops  # noqa: F401
 
 __all__ = [
     "LinearCrossEntropyLoss",

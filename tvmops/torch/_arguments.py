@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvmops.ops import checks
+from tvmops.arrays import validate
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -31,7 +31,7 @@ def as_float(function: str, name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError) as error:
-        refusal = checks.bad_type if isinstance(error, TypeError) else checks.bad_value
+        refusal = validate.bad_type if isinstance(error, TypeError) else validate.bad_value
         raise refusal(function, name, f"is {value!r:.40}", "a number") from None
 
 
@@ -59,7 +59,7 @@ def check_binary(function: str, name: str, labels: Tensor) -> None:
     if labels.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8) and is_readable(labels):
         low, high = map(int, labels.aminmax()) if labels.numel() else (0, 0)
         if low < 0 or high > 1:
-            raise checks.bad_type(function, name, f"holds integers from {low} to {high}", "floats, or only 0 and 1")
+            raise validate.bad_type(function, name, f"holds integers from {low} to {high}", "floats, or only 0 and 1")
 
 
 def softmax_labels(function: str, name: str, logits: Tensor, labels: Tensor, ignore_index: Any) -> Tensor:
@@ -68,8 +68,8 @@ def softmax_labels(function: str, name: str, logits: Tensor, labels: Tensor, ign
         return labels[0] if labels.shape == (1,) else labels
     if not labels.is_floating_point():
         came = f"has the shape of the logits, {tuple(labels.shape)}, and holds {labels.dtype}"
-        raise checks.bad_type(function, name, came, "float probabilities, or class labels without the class axis")
-    if ignore_index is not None and checks.integer(function, "ignore_index", ignore_index) >= 0:
+        raise validate.bad_type(function, name, came, "float probabilities, or class labels without the class axis")
+    if ignore_index is not None and validate.integer(function, "ignore_index", ignore_index) >= 0:
         came = f"is {ignore_index}, while {name} holds probabilities"
-        raise checks.bad_value(function, "ignore_index", came, "none, as only a class label can be ignored")
+        raise validate.bad_value(function, "ignore_index", came, "none, as only a class label can be ignored")
     return labels

@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from tvmops.arrays import validate
 from tvmops.errors import BadValueError, Error, also
-from tvmops.ops import checks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def _refusal(
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             came = "is None" if value is None else f"is a {type(value).__name__}"
-            own = error if isinstance(error, Error) else checks.bad_type(_title(function), name, came, "a tensor")
+            own = error if isinstance(error, Error) else validate.bad_type(_title(function), name, came, "a tensor")
             # An original in C++ raises the first, and one in Python the second.
             return also(own, TypeError, AttributeError)
     if not isinstance(error, Error):
@@ -52,7 +52,7 @@ def _refusal(
 
 def _refuse_script(function: Callable[..., Any]) -> None:
     came, expected = "cannot compile a call of tvmops", "torch.compile or torch.export"
-    raise also(checks.bad_value(_title(function), "torch.jit.script", came, expected), RuntimeError)
+    raise also(validate.bad_value(_title(function), "torch.jit.script", came, expected), RuntimeError)
 
 
 def with_original_errors(

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import tvmops
+from tvmops.arrays import validate
 from tvmops.errors import NotFiniteError, also
-from tvmops.ops import checks
 from tvmops.torch import _errors
 from tvmops.torch._arguments import as_float, check_binary, deprecated, number, old_reduction, softmax_labels
 from tvmops.torch._errors import with_original_errors
@@ -111,7 +111,7 @@ def linear_cross_entropy(
     """``torch.nn.functional.linear_cross_entropy``, for class labels. It always works in chunks, whatever `options`."""
     if target.is_floating_point():
         expected = "class labels; for probabilities, use cross_entropy on the logits"
-        raise checks.bad_type("linear_cross_entropy", "target", f"holds {target.dtype}", expected)
+        raise validate.bad_type("linear_cross_entropy", "target", f"holds {target.dtype}", expected)
     if reduction == "elementwise_mean":
         reduction = old_reduction(reduction)
     if input.dim() == 1 and target.shape == (1,):
@@ -139,9 +139,9 @@ def _axis(x: Tensor, dim: Any) -> Any:
 def _copied(function: str, result: Tensor, out: Tensor, depth: int) -> Tensor:
     """`out`, which is resized if it must be. The user's code is `depth` frames above this one."""
     if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
-        raise checks.bad_value(function, "out", "was given while it or an input requires a gradient", "no out")
+        raise validate.bad_value(function, "out", "was given while it or an input requires a gradient", "no out")
     if out.device != result.device:
-        raise checks.bad_value(function, "out", f"is on {out.device}", f"it on {result.device}")
+        raise validate.bad_value(function, "out", f"is on {out.device}", f"it on {result.device}")
     if out.shape != result.shape:
         if out.numel():
             change = f"from {tuple(out.shape)} to {tuple(result.shape)}"
@@ -152,7 +152,7 @@ def _copied(function: str, result: Tensor, out: Tensor, depth: int) -> Tensor:
 
 def _normalized_in_order(x: Tensor, p: float, axis: Any, eps: float) -> Tensor:
     order = memory_order(x)
-    axes = checks.axes("normalize", axis, "input", tuple(x.shape))
+    axes = validate.axes("normalize", axis, "input", tuple(x.shape))
     moved = [position for position, one in enumerate(order) if one in axes]
     if moved[-1] - moved[0] < len(moved):
         return restored(tvmops.normalize(x.permute(order), p, axis=moved, eps=eps), order)
@@ -176,7 +176,7 @@ def normalize(
     if out is None:
         return result
     if not out.dtype.is_floating_point:
-        raise checks.bad_type("normalize", "out", f"holds {out.dtype}", "a float type")
+        raise validate.bad_type("normalize", "out", f"holds {out.dtype}", "a float type")
     return _copied("normalize", result, out, 3)
 
 
@@ -186,7 +186,7 @@ def _with_synonyms(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         for name in list(options):
             if name in _SYNONYMS:
                 if _SYNONYMS[name] in options:
-                    raise checks.bad_type(function.__name__, name, f"was given with {_SYNONYMS[name]}", "only one")
+                    raise validate.bad_type(function.__name__, name, f"was given with {_SYNONYMS[name]}", "only one")
                 options[_SYNONYMS[name]] = options.pop(name)
         return function(*arguments, **options)
 
@@ -213,12 +213,12 @@ def vector_norm(
         if isinstance(dtype, torch.dtype | type) and not own.is_complex:
             x = x.to(dtype)
         if not isinstance(dtype, torch.dtype | type) or promoted(own, x.dtype) != x.dtype:
-            raise checks.bad_type("vector_norm", "dtype", f"is {dtype!r:.40}", f"a type that holds all of {own}")
+            raise validate.bad_type("vector_norm", "dtype", f"is {dtype!r:.40}", f"a type that holds all of {own}")
     norm = tvmops.p_norm(x, number(ord), axis=_axis(x, dim), keepdims=keepdim, ties="split")
     if out is None:
         return norm
     if out.dtype != norm.dtype:
-        raise checks.bad_type("vector_norm", "out", f"holds {out.dtype}", str(norm.dtype))
+        raise validate.bad_type("vector_norm", "out", f"holds {out.dtype}", str(norm.dtype))
     return _copied("vector_norm", norm, out, 4)
 
 
@@ -227,7 +227,7 @@ def _gradients(parameters: Any) -> list[Tensor]:
         given = [parameters] if isinstance(parameters, Tensor) else iter(parameters)
     except TypeError:
         came = f"is a {type(parameters).__name__}"
-        raise checks.bad_type("clip_grad_norm_", "parameters", came, "a tensor, or several") from None
+        raise validate.bad_type("clip_grad_norm_", "parameters", came, "a tensor, or several") from None
     given, gradients = list(given), []
     if not given and isinstance(parameters, GeneratorType):
         message = "clip_grad_norm_: `parameters` is an empty generator, perhaps used up, so nothing is clipped"
@@ -236,7 +236,9 @@ def _gradients(parameters: Any) -> list[Tensor]:
         try:
             gradient = parameter.grad
         except AttributeError:
-            refusal = checks.bad_type("clip_grad_norm_", "parameters", f"holds a {type(parameter).__name__}", "tensors")
+            refusal = validate.bad_type(
+                "clip_grad_norm_", "parameters", f"holds a {type(parameter).__name__}", "tensors"
+            )
             raise also(refusal, AttributeError) from None
         if gradient is not None:
             gradients.append(gradient.detach() if gradient.requires_grad else gradient)
@@ -266,7 +268,7 @@ def clip_grad_norm_(
     max_norm = as_float("clip_grad_norm_", "max_norm", max_norm)
     norm_type = as_float("clip_grad_norm_", "norm_type", norm_type)
     if norm_type == 0:
-        raise checks.bad_value("clip_grad_norm_", "norm_type", "is 0", "another, as a count cannot be scaled down")
+        raise validate.bad_value("clip_grad_norm_", "norm_type", "is 0", "another, as a count cannot be scaled down")
     gradients = _gradients(parameters)
     if not gradients:
         return torch.tensor(0.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.ops import checks
+from tvmops.arrays import validate
 from tvmops.torch import _errors
 from tvmops.torch._arguments import as_float
 from tvmops.torch._errors import with_original_errors
@@ -18,10 +18,10 @@ __all__ = ["SigmoidFocalLoss", "SoftmaxFocalLoss", "sigmoid_focal_loss", "softma
 def _check_shapes(function: str, logits: Tensor, weight: Tensor | None) -> None:
     """The operators would take the last of any number of axes for the classes, and a weight for background."""
     if logits.dim() != 2:
-        raise checks.bad_value(function, "input", f"has shape {tuple(logits.shape)}", "(rows, classes)")
+        raise validate.bad_value(function, "input", f"has shape {tuple(logits.shape)}", "(rows, classes)")
     if weight is not None and weight.shape != logits.shape[1:]:
         expected = f"({logits.shape[1]},), one for each class"
-        raise checks.bad_value(function, "weight", f"has shape {tuple(weight.shape)}", expected)
+        raise validate.bad_value(function, "weight", f"has shape {tuple(weight.shape)}", expected)
 
 
 def _typed(loss: Tensor, logits: Tensor, reduction: str) -> Tensor:

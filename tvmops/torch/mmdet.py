@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import tvmops
+from tvmops.arrays import validate
 from tvmops.errors import also
-from tvmops.ops import checks
 from tvmops.torch import _errors, functional
 from tvmops.torch._arguments import is_readable, number, old_reduction, softmax_labels
 from tvmops.torch._errors import with_original_errors
@@ -31,33 +31,33 @@ class _Loss(torch.nn.Module):  # type: ignore[misc]
 
     def _reduction(self, override: Any) -> str:
         if override is not None:
-            return checks.choice(type(self).__name__, "reduction", override, ("none", "sum", "mean"))
+            return validate.choice(type(self).__name__, "reduction", override, ("none", "sum", "mean"))
         return old_reduction(self.reduction) if self.reduction == "elementwise_mean" else self.reduction
 
     def _check_matrix(self, name: str, logits: Tensor) -> None:
         """The operators would take the last of any number of axes for the classes."""
         if logits.dim() != 2:
             expected = "(rows, classes) for class labels, or the shape of the labels"
-            raise checks.bad_value(type(self).__name__, name, f"has shape {tuple(logits.shape)}", expected)
+            raise validate.bad_value(type(self).__name__, name, f"has shape {tuple(logits.shape)}", expected)
 
     def _scale(self) -> float:
         scale = self.loss_weight
         if (type(scale) is float or type(scale) is int) and -_LARGEST <= scale <= _LARGEST:
             return scale
-        return checks.number(type(self).__name__, "loss_weight", number(scale), -_LARGEST, _LARGEST)
+        return validate.number(type(self).__name__, "loss_weight", number(scale), -_LARGEST, _LARGEST)
 
     def _normalizer(self, reduction: str, avg_factor: Any, elements: int) -> Any:
         """The one divisor that stands for the mean and for `loss_weight`."""
         if avg_factor is not None and reduction == "sum":
             name = type(self).__name__
-            raise checks.bad_value(name, "avg_factor", 'was given with reduction="sum"', '"mean" or "none"')
+            raise validate.bad_value(name, "avg_factor", 'was given with reduction="sum"', '"mean" or "none"')
         if isinstance(avg_factor, Tensor) and avg_factor.numel() == 1 and is_readable(avg_factor):
             avg_factor = avg_factor.item()
         try:
             divisor = 1 if reduction != "mean" else elements if avg_factor is None else avg_factor + _EPSILON
         except TypeError:
             came = f"is {avg_factor!r:.40}"
-            raise checks.bad_type(type(self).__name__, "avg_factor", came, "a number or a tensor") from None
+            raise validate.bad_type(type(self).__name__, "avg_factor", came, "a number or a tensor") from None
         scale = self._scale()
         return divisor if scale == 1 else divisor / scale if scale else math.inf
 
@@ -86,9 +86,9 @@ class FocalLoss(_Loss):
     ) -> None:
         super().__init__()
         if use_sigmoid is not True:
-            raise also(checks.bad_value("FocalLoss", "use_sigmoid", f"is {use_sigmoid!r}", "True"), AssertionError)
+            raise also(validate.bad_value("FocalLoss", "use_sigmoid", f"is {use_sigmoid!r}", "True"), AssertionError)
         if activated:
-            raise checks.bad_value("FocalLoss", "activated", "is True", "False, and logits in place of probabilities")
+            raise validate.bad_value("FocalLoss", "activated", "is True", "False, and logits in place of probabilities")
         self.use_sigmoid, self.gamma, self.alpha, self.activated = use_sigmoid, gamma, alpha, activated
         self.reduction, self.loss_weight = reduction, loss_weight
 
@@ -144,7 +144,7 @@ def _fitted(weight: Tensor, pred: Tensor, is_dense: bool) -> Tensor:
     if own and len(own) == len(shape) and own[0] == shape[0]:
         return weight
     expected = f"a value for each row or each element of pred {tuple(shape)}"
-    raise checks.bad_value("FocalLoss", "weight", f"has shape {tuple(own)}", expected)
+    raise validate.bad_value("FocalLoss", "weight", f"has shape {tuple(own)}", expected)
 
 
 def _own_masks(logits: Tensor, classes: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ def _own_masks(logits: Tensor, classes: Tensor) -> Tensor:
         return logits[torch.arange(logits.shape[0], device=logits.device), classes].squeeze(1)
     except IndexError as error:
         expected = f"the class of each region of cls_score {tuple(logits.shape)}"
-        raise checks.out_of_range("CrossEntropyLoss", "weight", f"picks no masks ({error})", expected) from None
+        raise validate.out_of_range("CrossEntropyLoss", "weight", f"picks no masks ({error})", expected) from None
 
 
 class CrossEntropyLoss(_Loss):
@@ -175,7 +175,7 @@ class CrossEntropyLoss(_Loss):
     ) -> None:
         super().__init__()
         if use_sigmoid and use_mask:
-            refusal = checks.bad_value(
+            refusal = validate.bad_value(
                 "CrossEntropyLoss", "use_mask", "was given with use_sigmoid", "only one of the two"
             )
             raise also(refusal, AssertionError)
@@ -202,7 +202,7 @@ class CrossEntropyLoss(_Loss):
     ) -> Tensor:
         """With `use_mask`, `label` is the masks, `weight` the class of each, and any other keyword has no effect."""
         if kwargs and not self.use_mask:
-            raise checks.bad_type("CrossEntropyLoss", next(iter(kwargs)), "was given", "no such argument")
+            raise validate.bad_type("CrossEntropyLoss", next(iter(kwargs)), "was given", "no such argument")
         reduction = self._reduction(reduction_override)
         ignore_index = self.ignore_index if ignore_index is None else ignore_index
         class_weight = self.class_weight
@@ -211,13 +211,13 @@ class CrossEntropyLoss(_Loss):
             try:
                 class_weight = torch.as_tensor(class_weight, dtype=wide, device=cls_score.device)
             except TypeError:
-                raise checks.bad_type(
+                raise validate.bad_type(
                     "CrossEntropyLoss", "class_weight", f"is {class_weight!r:.40}", "numbers"
                 ) from None
         if self.use_mask:
             if reduction != "mean" or avg_factor is not None or ignore_index is not None or weight is None:
                 expected = 'the classes as weight, reduction="mean", and neither avg_factor nor ignore_index'
-                raise also(checks.bad_value("CrossEntropyLoss", "use_mask", "is True", expected), AssertionError)
+                raise also(validate.bad_value("CrossEntropyLoss", "use_mask", "is True", expected), AssertionError)
             own = _own_masks(cls_score, weight)
             return self._scaled(functional.binary_cross_entropy_with_logits(own, label, class_weight)[None])
 
@@ -239,7 +239,7 @@ class CrossEntropyLoss(_Loss):
             self._check_matrix("cls_score", logits)
             if weight is not None and weight.numel() != logits.shape[0]:
                 expected = f"a value for each of the {logits.shape[0]} rows"
-                raise checks.bad_value("CrossEntropyLoss", "weight", f"has shape {tuple(weight.shape)}", expected)
+                raise validate.bad_value("CrossEntropyLoss", "weight", f"has shape {tuple(weight.shape)}", expected)
             weight = weight if weight is None or weight.dim() == 1 else weight.flatten()
         loss = (_dense_cross_entropy if is_dense else tvmops.sigmoid_cross_entropy_with_logits)(
             widened(logits, torch.float32, reduction),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tvmops
-from tvmops.ops import checks
+from tvmops.arrays import validate
 from tvmops.torch import _errors
 from tvmops.torch._errors import with_original_errors
 from tvmops.torch._types import as_type, promoted
@@ -18,22 +18,22 @@ __all__ = ["ForCausalLMLoss"]
 
 def _shifted(labels: Tensor | None, ignore_index: int) -> Tensor:
     if labels is None:
-        raise checks.bad_type("ForCausalLMLoss", "labels", "is None", "a tensor, unless shift_labels is given")
+        raise validate.bad_type("ForCausalLMLoss", "labels", "is None", "a tensor, unless shift_labels is given")
     if type(ignore_index) is not int:
-        ignore_index = checks.integer("ForCausalLMLoss", "ignore_index", ignore_index)
+        ignore_index = validate.integer("ForCausalLMLoss", "ignore_index", ignore_index)
     if not labels.dtype.is_signed and ignore_index < 0:
-        raise checks.bad_type("ForCausalLMLoss", "labels", f"holds {labels.dtype}", "a type that holds ignore_index")
+        raise validate.bad_type("ForCausalLMLoss", "labels", f"holds {labels.dtype}", "a type that holds ignore_index")
     if not labels.dim():
-        raise checks.bad_value("ForCausalLMLoss", "labels", "has no axes", "a last axis of tokens")
+        raise validate.bad_value("ForCausalLMLoss", "labels", "has no axes", "a last axis of tokens")
     return torch.constant_pad_nd(labels, (-1, 1), ignore_index) if labels.numel() else labels
 
 
 def _rows(logits: Tensor, vocab_size: int) -> Tensor:
     if not isinstance(vocab_size, int | torch.SymInt):
-        vocab_size = checks.integer("ForCausalLMLoss", "vocab_size", vocab_size)
+        vocab_size = validate.integer("ForCausalLMLoss", "vocab_size", vocab_size)
     if vocab_size < 1 or logits.numel() % vocab_size:
         expected = f"the length of a row of logits {tuple(logits.shape)}"
-        raise checks.bad_value("ForCausalLMLoss", "vocab_size", f"is {vocab_size}", expected)
+        raise validate.bad_value("ForCausalLMLoss", "vocab_size", f"is {vocab_size}", expected)
     return logits.reshape(-1, vocab_size)
 
 

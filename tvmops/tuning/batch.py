@@ -12,16 +12,16 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import tvmops
 from tvmops.errors import BadValueError, Error, SetupError
+from tvmops.formats import files
+from tvmops.formats.records import Identity, Record
+from tvmops.formats.spec import Form, Knob, Knobs
+from tvmops.formats.workloads import Workload
 from tvmops.runtime import tuned
-from tvmops.runtime.records import Identity, Record
-from tvmops.runtime.spec import Form, Knob, Knobs
-from tvmops.runtime.workloads import Workload
-from tvmops.tuning import files
 from tvmops.tuning import tasks as tuning_tasks
-from tvmops.tuning.supply import Supply
+from tvmops.tuning.candidates import CandidateSource
 from tvmops.tuning.tasks import Task
+from tvmops.version import VERSION
 
 _INDEX = "batch.json"
 
@@ -39,24 +39,24 @@ def require_batch_or_new(path: Path) -> None:
 
 
 def write(
-    path: Path, tasks: Sequence[Task], supply: Supply, device: Identity, trials: int, history: Sequence[Record]
+    path: Path, tasks: Sequence[Task], source: CandidateSource, device: Identity, trials: int, history: Sequence[Record]
 ) -> int:
     """Build about `trials` candidates that `history` lacks, evenly over the tasks, and count them."""
     wanted: list[tuple[Form, Knobs]] = [(form, ()) for task in tasks for use in task.uses for form in use.forms]
     listed = {}
     for number, task in enumerate(tasks):
-        task.declared = supply.declared(task.form)
+        task.declared = source.declared(task.form)
         task.records = [record for record in history if task.owns(record, device)]
-        current, count = supply.current(task, ()), (trials + number) // len(tasks)
-        candidates = [knobs for knobs in supply.propose(task, count, history) if knobs != current]
+        current, count = source.current(task, ()), (trials + number) // len(tasks)
+        candidates = [knobs for knobs in source.propose(task, count, history) if knobs != current]
         listed[task.text()] = {"declared": task.declared, "current": current, "candidates": candidates}
         wanted += [(task.form, knobs) for knobs in (current, *candidates)]
     workloads = {use.workload.key(): use.workload.fields() for task in tasks for use in task.uses}
-    index = {"tvmops": tvmops.__version__, "target": device.target, "arch": device.arch, "tasks": listed}
+    index = {"tvmops": VERSION, "target": device.target, "arch": device.arch, "tasks": listed}
     wanted = list(dict.fromkeys(wanted))
     with files.replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps({**index, "workloads": [*workloads.values()]}, indent=1))
-        for (form, knobs), code in zip(wanted, supply.build(wanted), strict=True):
+        for (form, knobs), code in zip(wanted, source.build(wanted), strict=True):
             if isinstance(code, bytes):
                 archive.writestr(_member(form, knobs), code)
             elif not knobs:
@@ -69,7 +69,7 @@ def _knobs(pairs: list[list[int]]) -> Knobs:
 
 
 class Batch:
-    """A batch as a `Supply`, with its tasks."""
+    """A batch as a `CandidateSource`, with its tasks."""
 
     count = 1
 
@@ -86,8 +86,8 @@ class Batch:
             raise BadValueError(f"{path} cannot be read: {error.strerror}") from None
         except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError) as error:
             raise BadValueError(f"{path} is not a whole batch from tvmops tune --export: {error}") from None
-        if release != tvmops.__version__:
-            raise BadValueError(f"{path} was built by tvmops {release}; export it again with {tvmops.__version__}")
+        if release != VERSION:
+            raise BadValueError(f"{path} was built by tvmops {release}; export it again with {VERSION}")
         found = tuning_tasks.find(map(Workload.from_fields, calls), self.target)
         self.tasks = [task for task in found if task.text() in self._listed]
 

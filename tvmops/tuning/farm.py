@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import tvmops
 from tvmops.errors import SetupError
-from tvmops.runtime.records import Identity
+from tvmops.formats.records import Identity
 from tvmops.tuning import rpc
 from tvmops.tuning.measure import Request
-from tvmops.tuning.stations import Reply, TaskError
+from tvmops.tuning.measurers import Reply, TaskError
+from tvmops.version import VERSION
 
 #: The seconds to wait for a free worker, and the workers that one request may lose before it counts as a crash.
 WAIT, _ATTEMPTS = 60.0, 3
@@ -62,7 +62,7 @@ class _Session:
 
     def ask(self, **asked: Any) -> Any:
         deadline = time.monotonic() + _BUSY
-        answer = self._send({"tvmops": tvmops.__version__, "target": self._target, **asked})
+        answer = self._send({"tvmops": VERSION, "target": self._target, **asked})
         while "busy" in answer:
             if time.monotonic() > deadline:
                 raise _LostError(f"no result in {_BUSY:.0f} s")
@@ -73,7 +73,7 @@ class _Session:
 
 
 class Farm:
-    """The workers that have one key, as `Stations`. It takes each as it becomes free, and keeps it to the end."""
+    """The workers that have one key, as `Measurers`. It takes each as it becomes free, and keeps it to the end."""
 
     def __init__(self, tracker: tuple[str, int], key: str, target: str, say: Callable[[str], None]) -> None:
         self._tracker, self._key, self._target, self._say = tracker, key, target, say

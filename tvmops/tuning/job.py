@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 
 from tvmops.errors import SetupError
+from tvmops.formats.records import VERDICTS
 from tvmops.runtime import tuned
-from tvmops.runtime.records import VERDICTS
 from tvmops.tuning import judging
-from tvmops.tuning.lab import Lab
-from tvmops.tuning.stations import TaskError
+from tvmops.tuning.measurers import TaskError
 from tvmops.tuning.tasks import Outcome, Task
+from tvmops.tuning.trials import TrialRunner
 
 #: The rounds and the seconds of timing in a trial.
 _TRIAL = 3, 0.04
@@ -30,55 +30,55 @@ def _shares(tasks: Sequence[Task]) -> list[float]:
 
 
 class Job:
-    """It goes on from what the lab's log holds."""
+    """It goes on from what the runner's log holds."""
 
-    def __init__(self, tasks: Sequence[Task], lab: Lab) -> None:
-        self._tasks, self._lab = tasks, lab
+    def __init__(self, tasks: Sequence[Task], runner: TrialRunner) -> None:
+        self._tasks, self._runner = tasks, runner
         #: Why some tasks were given up.
         self._failures: list[str] = []
         for task in tasks:
-            task.declared = lab.supply.declared(task.form)
-            own = (record for record in lab.logged if task.owns(record, lab.stations.identity))
+            task.declared = runner.source.declared(task.form)
+            own = (record for record in runner.logged if task.owns(record, runner.measurers.identity))
             task.records = [record for record in own if tuned.fit(task.declared, record.knobs) is not None]
 
     def _give_up(self, task: Task, cause: object) -> None:
         origin = task.uses[0].workload.origin
         self._failures.append(f"{task.text()}{f' of {origin}' if origin else ''}: {cause}")
-        self._lab.progress.say(f"Left out {self._failures[-1]}")
+        self._runner.progress.say(f"Left out {self._failures[-1]}")
 
     def _weigh(self) -> None:
         """Time each task's default kernel, unless the log has."""
-        lab = self._lab
+        runner = self._runner
         for task in self._tasks:
             task.seconds = next((record.default_seconds for record in task.records if record.default_seconds), 0)
         untimed = [task for task in self._tasks if not task.seconds]
-        lab.built(list(dict.fromkeys((form, ()) for task in untimed for form in task.uses[0].forms)))
+        runner.built(list(dict.fromkeys((form, ()) for task in untimed for form in task.uses[0].forms)))
         for task in untimed:
             try:
-                ((_, reply),) = lab.stations.run([lab.request(task, task.uses[0], (), (2, 0))])
+                ((_, reply),) = runner.measurers.run([runner.request(task, task.uses[0], (), (2, 0))])
                 task.seconds = reply.times[0][0]
             except TaskError as error:
                 self._give_up(task, error)
 
     def _search(self, task: Task, trials: float, share_end: float, end: float) -> None:
-        lab, goal = self._lab, len(task.trials) + trials
+        runner, goal = self._runner, len(task.trials) + trials
         while (left := goal - len(task.trials)) > 0:
             if time.monotonic() >= (end if len(task.trials) < _FEWEST_TRIALS else share_end):
                 return
             # Nothing is built while anything is timed, as the two would share the cores.
-            count = int(min(left, 2 * max(lab.supply.count, lab.stations.count)))
-            if not (candidates := lab.supply.propose(task, count, [*lab.earlier, *lab.logged])):
+            count = int(min(left, 2 * max(runner.source.count, runner.measurers.count)))
+            if not (candidates := runner.source.propose(task, count, [*runner.earlier, *runner.logged])):
                 return
-            built = dict(zip(candidates, lab.supply.build([(task.form, k) for k in candidates]), strict=True))
+            built = dict(zip(candidates, runner.source.build([(task.form, k) for k in candidates]), strict=True))
             ready = {knobs: code for knobs, code in built.items() if isinstance(code, bytes)}
             for knobs in built.keys() - ready:
-                lab.record(task, knobs, "invalid", (), str(built[knobs])[:300])
-            requests = [lab.request(task, task.uses[0], [code], _TRIAL) for code in ready.values()]
-            for number, reply in lab.stations.run(requests, end):
-                lab.record(task, list(ready)[number], *reply)
+                runner.record(task, knobs, "invalid", (), str(built[knobs])[:300])
+            requests = [runner.request(task, task.uses[0], [code], _TRIAL) for code in ready.values()]
+            for number, reply in runner.measurers.run(requests, end):
+                runner.record(task, list(ready)[number], *reply)
 
     def _outcome(self, task: Task, adopted: bool) -> Outcome:
-        knobs = self._lab.supply.current(task, self._lab.logged)
+        knobs = self._runner.source.current(task, self._runner.logged)
         timed = [record for record in task.records if record.outcome in VERDICTS and record.seconds]
         seconds, default = (timed[-1].seconds, timed[-1].default_seconds) if timed else (None, None)
         times = seconds or task.seconds, default or task.seconds
@@ -89,7 +89,7 @@ class Job:
         self._weigh()
         tasks, outcomes = sorted((task for task in self._tasks if task.seconds), key=lambda task: -task.cost), []
         shares, end, overruns = _shares(tasks), time.monotonic() + seconds, [_OVERRUN]
-        self._lab.progress.begin(trials, sum(len(task.trials) for task in tasks))
+        self._runner.progress.begin(trials, sum(len(task.trials) for task in tasks))
         for number, task in enumerate(tasks):
             wanted = math.inf
             if trials is not None:
@@ -102,7 +102,7 @@ class Job:
             try:
                 self._search(task, wanted, share_end, end)
                 is_judged = not task.records or task.records[-1].outcome in VERDICTS
-                outcomes.append(self._outcome(task, not is_judged and judging.judge(self._lab, task)))
+                outcomes.append(self._outcome(task, not is_judged and judging.judge(self._runner, task)))
             except TaskError as error:
                 self._give_up(task, error)
             overruns.append(max(time.monotonic() - share_end, 0))

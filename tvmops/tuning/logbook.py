@@ -10,9 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tvmops.errors import BadValueError
-from tvmops.runtime import jsonl, records
-from tvmops.runtime.records import Record
-from tvmops.tuning import files
+from tvmops.formats import files, jsonl, records
+from tvmops.formats.records import Record
 
 
 def now() -> str:

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmops.errors import SetupError
-from tvmops.evaluation.replay import Launched, Replay
-from tvmops.runtime import buckets, cuda, host, kernels, places
+from tvmops.formats import buckets
+from tvmops.formats.records import Identity
+from tvmops.formats.spec import Form, Kernel
+from tvmops.formats.workloads import Workload
+from tvmops.runtime import cuda, host, kernels, places
 from tvmops.runtime.places import Stream
-from tvmops.runtime.records import Identity
-from tvmops.runtime.spec import Form, Kernel
-from tvmops.runtime.workloads import Workload
+from tvmops.tracing.replay import Launched, Replay
 from tvmops.tuning.problem import Problem
 
 #: The least time of one sample, and the most samples of a kernel.

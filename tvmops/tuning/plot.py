@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tvmops.runtime.records import Record
+from tvmops.formats.records import Record
 
 _COLUMNS, MOST_PANELS = 3, 60
 

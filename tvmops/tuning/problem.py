@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from tvmops import dtypes
+from tvmops import dtypes, nested
+from tvmops.arrays.array import Array
+from tvmops.checks import suite, suites
+from tvmops.checks.accuracy import Band
+from tvmops.checks.suite import Values, stored
 from tvmops.errors import SetupError
-from tvmops.evaluation import replay, suite
-from tvmops.evaluation.accuracy import Band
-from tvmops.evaluation.replay import Replay
-from tvmops.evaluation.suite import Values, stored
-from tvmops.frameworks.array import Array
+from tvmops.formats.workloads import Shaped, Workload, arrays_in
 from tvmops.runtime.places import Place
-from tvmops.runtime.workloads import ARRAY, Shaped, Workload, arrays_in
+from tvmops.tracing import functions, replay
+from tvmops.tracing.functions import Role
+from tvmops.tracing.replay import Replay
 
 #: The bound of a long product allows for the worst inputs. On random ones it would let a block of terms go missing.
 _LOOSEST = 1e-5
@@ -44,16 +46,16 @@ class Problem:
 
     def __init__(self, workload: Workload, place: Place) -> None:
         _require_memory(workload)
-        operator, function = replay.resolve(workload)
-        parameters = inspect.signature(function).parameters
+        operator, function, given, _ = replay.resolve(workload)
+        roles, parameters = functions.of(function).roles, inspect.signature(function).parameters
         # A weight or a normalizer of 0 would make every result 0, and the check empty.
         arguments = {
-            name: 1.0 if value == 0 and parameters[name].annotation == ARRAY else value
-            for name, value in workload.arguments.items()
+            name: 1.0 if value == 0 and roles[name] is Role.ARRAY else value
+            for name, value in given.items()
             if not (value is None and parameters[name].default is None)
-        }
+        } | {name: value for name, value in workload.arguments.items() if name == "needs"}
         self._workload, self._place = dataclasses.replace(workload, arguments=arguments), place
-        self._suite = suite.load(operator.name)
+        self._suite = suites.load(operator.name)
         self.timed = Replay(self._workload, place, self._maker(0))
         self._bands: dict[int, Band] = {}
 
@@ -87,7 +89,7 @@ class Problem:
             return self._suite.reference_gradients(upstream, **given)
         # The references take the function's first arguments by position.
         required = [name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty]
-        arguments = [suite.each(np.asarray, given.pop(name)) for name in required]
+        arguments = [nested.each(np.asarray, given.pop(name)) for name in required]
         value = self._suite.reference(*arguments, **given)
         if self.checked.function is function and upstream is None:
             return [value, *(self._suite.reference_updates or (lambda *_, **__: ()))(*arguments, **given)]

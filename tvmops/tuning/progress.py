@@ -5,8 +5,8 @@ from __future__ import annotations
 from rich import progress
 from rich.console import Console
 
-from tvmops.runtime import jsonl
-from tvmops.runtime.records import TRIALS, Record
+from tvmops.formats import jsonl
+from tvmops.formats.records import TRIALS, Record
 from tvmops.tuning.tasks import Task
 
 #: Where the output is not a terminal: the most trials between two lines.

@@ -11,8 +11,8 @@ import socket
 from typing import Any
 
 from tvmops.errors import BadValueError, SetupError
+from tvmops.formats.workloads import Workload
 from tvmops.runtime import jit
-from tvmops.runtime.workloads import Workload
 from tvmops.tuning.measure import Request
 
 #: The function that a worker serves. It takes and returns JSON.

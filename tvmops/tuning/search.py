@@ -12,9 +12,9 @@ import numpy as np
 
 from tvmops import dtypes
 from tvmops.errors import SetupError
+from tvmops.formats.records import TRIALS, Record
+from tvmops.formats.spec import Knob, Knobs
 from tvmops.runtime import tuned
-from tvmops.runtime.records import TRIALS, Record
-from tvmops.runtime.spec import Knob, Knobs
 from tvmops.tuning.tasks import Task
 
 #: The records that a model needs, the most that it reads, and the candidates that it ranks.

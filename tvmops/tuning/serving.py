@@ -10,21 +10,21 @@ import socket
 from concurrent import futures
 from typing import Any
 
-import tvmops
 from tvmops.errors import Error, SetupError
 from tvmops.tuning import rpc
-from tvmops.tuning.stations import Local, TaskError
+from tvmops.tuning.measurers import LocalMeasurer, TaskError
+from tvmops.version import VERSION
 
-_station = functools.cache(Local)
+_measurer = functools.cache(LocalMeasurer)
 
 
 def _reply(asked: dict[str, Any]) -> dict[str, Any]:
     """The kernels run in a further process, so a candidate's crash is not the worker's death."""
     try:
-        if asked["tvmops"] != tvmops.__version__:
-            raise SetupError(f"it has tvmops {tvmops.__version__}, and the job has {asked['tvmops']}")
-        station = _station(asked["target"])
-        return {"result": station.answer(rpc.decoded(asked["request"])) if "request" in asked else station.identity}
+        if asked["tvmops"] != VERSION:
+            raise SetupError(f"it has tvmops {VERSION}, and the job has {asked['tvmops']}")
+        measurer = _measurer(asked["target"])
+        return {"result": measurer.answer(rpc.decoded(asked["request"])) if "request" in asked else measurer.identity}
     except Error as error:
         return {"error": str(error), "of_task": isinstance(error, TaskError)}
 

@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmops import dtypes, ops
+from tvmops.arrays import validate
+from tvmops.checks import suite
 from tvmops.errors import BadValueError, SetupError
-from tvmops.evaluation import replay, suite
-from tvmops.ops import checks
-from tvmops.runtime import jit, kernels, records, tuned, workloads
-from tvmops.runtime.records import Identity
-from tvmops.runtime.spec import TARGETS
+from tvmops.formats import records, workloads
+from tvmops.formats.records import Identity
+from tvmops.formats.spec import TARGETS
+from tvmops.runtime import jit, kernels, tuned
+from tvmops.tracing import replay
 from tvmops.tuning import batch, farm, rpc, search, tasks
 from tvmops.tuning.builders import Builders
+from tvmops.tuning.candidates import CompilingSource
 from tvmops.tuning.job import Job
-from tvmops.tuning.lab import Lab
+from tvmops.tuning.measurers import LocalMeasurer, Measurers
 from tvmops.tuning.progress import Progress
-from tvmops.tuning.stations import Local, Stations
-from tvmops.tuning.supply import Compiling
 from tvmops.tuning.tasks import Outcome, Task
+from tvmops.tuning.trials import TrialRunner
 
 #: For each task, where neither a number of trials nor a time limit is given.
 USUAL_TRIALS = 40
@@ -30,7 +32,7 @@ USUAL_TRIALS = 40
 
 def _names(name: str, given: Any, choices: Sequence[str]) -> list[str]:
     listed = list(given) if isinstance(given, list | tuple | set) else [given]
-    return [checks.choice("tune", name, one, choices) for one in listed] or list(choices)
+    return [validate.choice("tune", name, getattr(one, "__name__", one), choices) for one in listed] or list(choices)
 
 
 class Wanted(NamedTuple):
@@ -45,10 +47,10 @@ class Wanted(NamedTuple):
     def checked(operators: Any, types: Any, files: Sequence[Path], target: Any, trials: Any, seed: Any) -> Wanted:
         """From the user's arguments."""
         operators, types = _names("operators", operators, list(ops.catalogue())), _names("dtypes", types, dtypes.FLOATS)
-        target, seed = checks.choice("tune", "target", target, TARGETS), checks.integer("tune", "seed", seed)
+        target, seed = validate.choice("tune", "target", target, TARGETS), validate.integer("tune", "seed", seed)
         for name, value in {"trials": 0 if trials is None else trials, "seed": seed}.items():
-            if checks.integer("tune", name, value) < 0:
-                raise checks.bad_value("tune", name, f"is {value}", "0 or more")
+            if validate.integer("tune", name, value) < 0:
+                raise validate.bad_value("tune", name, f"is {value}", "0 or more")
         listed = [workload for path in files for workload in workloads.read(path)]
         listed = listed or tasks.of_benchmarks(operators, types, target, suite.CUDA_ROWS if target == "cuda" else 1)
         if not (found := tasks.find(replay.select(listed, operators, types, target), target)):
@@ -68,8 +70,15 @@ def _closing() -> Iterator[contextlib.ExitStack]:
         yield stack
 
 
+def _refuse_formulas(wanted: Wanted, where: str) -> None:
+    for entry in (task.form.entry for task in wanted.tasks if task.form.entry.formula):
+        raise BadValueError(
+            f"{where} can only measure built-in operators; tune {entry.operator} on the machine that runs it"
+        )
+
+
 def _seconds(time_limit: Any) -> float:
-    return math.inf if time_limit is None else checks.number("tune", "time_limit", time_limit, 0)
+    return math.inf if time_limit is None else validate.number("tune", "time_limit", time_limit, 0)
 
 
 def tune(
@@ -85,30 +94,33 @@ def tune(
     seconds, log = _seconds(time_limit), (log or tuned.own_log()).expanduser()
     if (tracker is None) != (key is None):
         raise BadValueError("a farm needs both a tracker and a key, and only one was given")
+    if tracker is not None:
+        _refuse_formulas(wanted, "a farm")
     jit.require_tvm("tuning")
     tuned.require_listed(written=log)
     search.require()
     with _closing() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(show_progress)))
         builders = stack.enter_context(contextlib.closing(Builders(portable=tracker is not None)))
-        stations: Stations
+        measurers: Measurers
         if tracker is None or key is None:
-            stations = Local(wanted.target)
+            measurers = LocalMeasurer(wanted.target)
         else:
             rpc.require()
-            stations = farm.Farm(rpc.address(tracker), rpc.checked_key(key), wanted.target, progress.say)
-        stack.callback(stations.close)
-        progress.say(f"Tuning {len(wanted.tasks)} kernels on {stations.identity.text()}, into {log}.")
+            measurers = farm.Farm(rpc.address(tracker), rpc.checked_key(key), wanted.target, progress.say)
+        stack.callback(measurers.close)
+        progress.say(f"Tuning {len(wanted.tasks)} kernels on {measurers.identity.text()}, into {log}.")
         others = [path for path in (*tuned.shipped_logs(), *tuned.user_logs()) if path.is_file()]
         earlier = records.read(path for path in others if path.resolve() != log.resolve())
-        supply = Compiling(builders, stations.identity, wanted.seed, guided)
+        source = CompilingSource(builders, measurers.identity, wanted.seed, guided)
         usual = USUAL_TRIALS * len(wanted.tasks) if time_limit is None else None
-        job = Job(wanted.tasks, Lab(supply, stations, log, progress, earlier))
+        job = Job(wanted.tasks, TrialRunner(source, measurers, log, progress, earlier))
         return job.run(usual if wanted.trials is None else wanted.trials, seconds)
 
 
 def export(wanted: Wanted, arch: str, path: Path) -> int:
     """Write a batch for a device of that architecture, and count its candidates."""
+    _refuse_formulas(wanted, "a batch file")
     batch.require_batch_or_new(path)
     tuned.require_listed()
     # The device of that architecture which the user's logs have heard from last is taken to be the one.
@@ -121,21 +133,21 @@ def export(wanted: Wanted, arch: str, path: Path) -> int:
         search.require()
     tuned.forget()
     with contextlib.closing(Builders(portable=True)) as builders:
-        supply = Compiling(builders, device, wanted.seed)
+        source = CompilingSource(builders, device, wanted.seed)
         return batch.write(
-            path, wanted.tasks, supply, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials, history
+            path, wanted.tasks, source, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials, history
         )
 
 
 def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
     """Measure a batch on this machine's device."""
-    seconds, supply = _seconds(time_limit), batch.Batch(path)
+    seconds, source = _seconds(time_limit), batch.Batch(path)
     with _closing() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(True)))
-        stations = stack.enter_context(contextlib.closing(Local(supply.target)))
+        measurers = stack.enter_context(contextlib.closing(LocalMeasurer(source.target)))
         # A log names its device's own architecture, and its times must be those of that code.
-        if supply.arch != stations.identity.arch:
-            device = f"{stations.identity.model} is {stations.identity.arch}"
-            raise SetupError(f"{path} was built for {supply.arch}, and {device}; export it with that --arch")
-        progress.say(f"Measuring {len(supply.tasks)} kernels on {stations.identity.text()}, into {log}.")
-        return Job(supply.tasks, Lab(supply, stations, log, progress)).run(None, seconds)
+        if source.arch != measurers.identity.arch:
+            device = f"{measurers.identity.model} is {measurers.identity.arch}"
+            raise SetupError(f"{path} was built for {source.arch}, and {device}; export it with that --arch")
+        progress.say(f"Measuring {len(source.tasks)} kernels on {measurers.identity.text()}, into {log}.")
+        return Job(source.tasks, TrialRunner(source, measurers, log, progress)).run(None, seconds)

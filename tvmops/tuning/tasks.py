@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmops import ops
+from tvmops.checks import suites
 from tvmops.errors import Error
-from tvmops.evaluation import replay, suite
-from tvmops.runtime import buckets
-from tvmops.runtime.records import TRIALS, Identity, Record
-from tvmops.runtime.spec import Form, Knob, Knobs
-from tvmops.runtime.workloads import Several, Shaped, Workload
+from tvmops.formats import buckets
+from tvmops.formats.records import TRIALS, Identity, Record
+from tvmops.formats.spec import Form, Knob, Knobs
+from tvmops.formats.workloads import Several, Shaped, Workload
+from tvmops.tracing import replay
 
 #: A winner is timed on this many of a task's workloads, spread over their sizes.
 _MOST_USES = 4
@@ -152,17 +153,21 @@ def of_benchmarks(operators: Sequence[str], types: Sequence[str], target: str, r
     found = []
     for operator in operators:
         names = inspect.signature(ops.catalogue()[operator].functions[0]).parameters
-        for case in suite.load(operator).benchmarks:
+        for case in suites.load(operator).benchmarks:
             if case.dtype in types and target in case.targets:
                 # An array that is made for two rows and for three shows whether it follows the rows.
                 two, three = (case.make(np.random.default_rng(0), (count, *case.shape[1:])) for count in (2, 3))
                 arguments: dict[str, Any] = {}
                 for name, values, other in zip(names, two, three, strict=False):
+                    if values is None:
+                        continue
                     if isinstance(values, list):
                         whole = case.make(np.random.default_rng(0), case.shape)[0]
                         arguments[name] = Several(Shaped(case.dtype, one.shape) for one in whole)
                         continue
                     shape = values.shape if values.shape == other.shape else (rows * case.shape[0], *values.shape[1:])
                     arguments[name] = Shaped(case.dtype if values.dtype == np.float32 else values.dtype.name, shape)
+                if ops.catalogue()[operator].definition:
+                    arguments["needs"] = tuple(at < suites.load(operator).differentiable for at in range(len(two)))
                 found.append(Workload(operator, {**arguments, **case.options}))
     return found

@@ -37,3 +37,6 @@ INLINE void unpack(uint4 words, uint &x, uint &y, uint &z, uint &w) { x = words.
 
 // The value of the lane whose number differs from ours in the bit `distance`.
 template <class T> INLINE T exchange(T value, int distance) { return __shfl_xor_sync(0xffffffff, value, distance); }
+
+// TVM cannot choose between two pointers.
+#define either(condition, yes, no) ((condition) ? (yes) : (no))

@@ -21,3 +21,6 @@ ushort float32_to_float16(float value) {
 #define load_shared(from, x, y, z, w) LOAD((const __local uint4 *)(from), x, y, z, w)
 #define store_global(to, x, y, z, w) *(__global uint4 *)(to) = (uint4)(x, y, z, w)
 #define store_shared(to, x, y, z, w) *(__local uint4 *)(to) = (uint4)(x, y, z, w)
+
+// TVM cannot choose between two pointers.
+#define either(condition, yes, no) ((condition) ? (yes) : (no))

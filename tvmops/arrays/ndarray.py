@@ -1,0 +1,37 @@
+"""NumPy arrays, and whatever NumPy can convert."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmops import dtypes
+from tvmops.arrays.array import NUMPY, Array, Framework, address_of
+from tvmops.arrays.context import describers
+from tvmops.errors import BadTypeError
+
+_NAMES = {dtype: name for name, dtype in dtypes.NUMPY.items()}
+
+
+def wrap(values: NDArray[Any], framework: Framework = NUMPY, owner: Any = None) -> Array:
+    """`values` as an `Array`. The errors leave out the operator and the argument, which the caller adds."""
+    dtype, flags = _NAMES.get(values.dtype), values.flags
+    if dtype is None and values.dtype.name == "bfloat16" and values.dtype == dtypes.NUMPY["bfloat16"]:
+        dtype = _NAMES[values.dtype] = "bfloat16"
+    is_plain = dtype is not None and flags.aligned
+    dtype = dtype or values.dtype.name
+    if dtype not in dtypes.CODE:
+        raise BadTypeError(f"holds {dtype}; expected real numbers")
+    strides = None if flags.c_contiguous else values.strides
+    start = address_of(values) if is_plain else None
+    return Array(framework, values if owner is None else owner, values.shape, dtype, start, False, strides)
+
+
+def _describe(values: NDArray[Any]) -> tuple[Hashable, int]:
+    return (values.dtype, values.shape, values.strides), address_of(values) * values.flags.aligned
+
+
+describers[np.ndarray] = _describe

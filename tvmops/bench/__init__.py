@@ -1,0 +1,1 @@
+"""Time operators beside their peers."""

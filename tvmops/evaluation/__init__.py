@@ -1,1 +1,0 @@
-"""References, test cases, benchmarks and peers: what `verify` and `bench` run."""

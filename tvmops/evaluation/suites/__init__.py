@@ -1,1 +1,0 @@
-"""One suite for each operator, in a module of the same name."""

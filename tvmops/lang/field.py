@@ -1,0 +1,151 @@
+"""`Field`: a typed array with named axes and arithmetic operators, so that a compute reads like its formula.
+
+A field is plain data, and needs no TVM. On a cache miss each becomes one ``te.compute``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tvmops.lang.walk import walk
+
+Value: TypeAlias = "Field | float"
+_TESTS = ("<", "<=", ">", ">=", "==")
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A dimension whose extent is the entry's integer parameter `name`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where the elements of a field come from, when they are not an elementwise function of its inputs."""
+
+    #: "scalar", "wanted", "array", "operand", "index", "table", "column", or a reduction: "sum", "max" or "product".
+    kind: str
+    name: str = ""
+    #: For a reduction: the results that are needed. A schedule may leave the others undefined.
+    needed: Field | None = None
+    #: For a table or a column: the parameter that gives its length, and the value where it has none.
+    length: str = ""
+    default: float = 0
+
+
+def _binary(operation: str, swap: bool = False) -> Callable[[Field, Value], Field]:
+    return lambda self, other: apply(operation, other, self) if swap else apply(operation, self, other)
+
+
+@dataclass(eq=False, repr=False)
+class Field:
+    """An array over `axes`. In an operation, a field is repeated along the axes that it lacks."""
+
+    dtype: str
+    axes: tuple[Axis, ...]
+    #: For an elementwise function: its name in `tvmops.schedules.tensors`.
+    operation: str = ""
+    arguments: tuple[Value, ...] = ()
+    source: Source | None = None
+    #: Its TVM tensor, once a schedule has asked for that.
+    tensor: Any = None
+
+    def __post_init__(self) -> None:
+        self.inputs = tuple(value for value in self.arguments if isinstance(value, Field))
+
+    __add__, __radd__ = _binary("+"), _binary("+", swap=True)
+    __sub__, __rsub__ = _binary("-"), _binary("-", swap=True)
+    __mul__, __rmul__ = _binary("*"), _binary("*", swap=True)
+    __truediv__, __rtruediv__ = _binary("/"), _binary("/", swap=True)
+    __lt__, __le__, __gt__, __ge__, equals = _binary("<"), _binary("<="), _binary(">"), _binary(">="), _binary("==")
+    __and__, __or__, __xor__ = _binary("&"), _binary("|"), _binary("^")
+    __lshift__, __rshift__ = _binary("<<"), _binary(">>")
+
+    # Left to Python, these two would compare the objects, and give a plain bool.
+    def __eq__(self, other: Value) -> Field:  # type: ignore[override]
+        return self.equals(other)
+
+    def __ne__(self, other: Value) -> Field:  # type: ignore[override]
+        return ~self.equals(other)
+
+    __hash__ = object.__hash__
+
+    def __invert__(self) -> Field:
+        return apply("not", self)
+
+    def __neg__(self) -> Field:
+        return self * -1
+
+    def __abs__(self) -> Field:
+        return apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a field has no truth value while it is traced: use where(), & or |")
+
+    def astype(self, dtype: str) -> Field:
+        """The same values in another type."""
+        return self if dtype == self.dtype else Field(dtype, self.axes, "cast", (self,))
+
+    def view(self, dtype: str) -> Field:
+        """The same bits as another type."""
+        return Field(dtype, self.axes, "view", (self,))
+
+    def over(self, axes: tuple[Axis, ...]) -> Field:
+        """The same values with just these axes, repeated along those that it lacks."""
+        return self if axes == self.axes else Field(self.dtype, axes, "same", (self,))
+
+
+def constant(value: float, dtype: str) -> Field:
+    """A field without axes."""
+    return Field(dtype, (), "same", (value,))
+
+
+def apply(operation: str, *values: Value) -> Field:
+    """An operation on each element. Plain numbers take the type of the last field among `values`."""
+    fields = tuple(value for value in values if isinstance(value, Field))
+    longest = max((field.axes for field in fields), key=len)
+    axes = tuple(dict.fromkeys([*longest, *(axis for field in fields for axis in field.axes)]))
+    return Field("bool" if operation in _TESTS else fields[-1].dtype, axes, operation, values)
+
+
+def reachable(roots: Iterable[Field], stop: Callable[[Field], bool] = lambda _: False) -> list[Field]:
+    """The fields that `roots` depend on, inputs first, without looking behind those for which `stop` holds."""
+
+    def inputs(field: Field) -> tuple[Field, ...]:
+        needed = field.source.needed if field.source else None
+        return () if stop(field) else field.inputs if needed is None else (needed, *field.inputs)
+
+    return list(walk(roots, inputs, id))
+
+
+def where(condition: Field, yes: Value, no: Value) -> Field:
+    """`yes` where `condition` holds, else `no`. One of the two must be a field."""
+    return apply("where", condition, yes, no)
+
+
+def fma(a: Value, b: Value, c: Value) -> Field:
+    """``a·b + c``, rounded once where the target has the instruction."""
+    return apply("fma", a, b, c)
+
+
+def sqrt(x: Field) -> Field:
+    """The correctly rounded square root."""
+    return apply("sqrt", x)
+
+
+def is_nan(x: Field) -> Field:
+    """Whether `x` is not a number."""
+    return ~x.equals(x)
+
+
+def at_most(x: Field, limit: Value) -> Field:
+    """The minimum. It keeps a NaN in `x`, which TVM's ``min`` drops."""
+    return where(x > limit, limit, x)
+
+
+def at_least(x: Field, limit: Value) -> Field:
+    """The maximum. It keeps a NaN in `x`, which TVM's ``max`` drops."""
+    return where(x < limit, limit, x)

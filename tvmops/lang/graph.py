@@ -1,0 +1,201 @@
+"""What a compute reads (`Graph`), its reductions, and what it returns: steps, one for each loop pattern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tvmops.formats.plan import Size
+from tvmops.formats.spec import KernelSpec
+from tvmops.lang.field import Axis, Field, Source, where
+from tvmops.lang.storage import decode, encode, stored_as
+
+Axes: TypeAlias = tuple[Axis, ...]
+#: For `Pieces`: the elements in a whole piece, and the int64 columns of a table in memory. A stride is in elements.
+PIECE, TABLE_COLUMNS = 32768, ("address", "size", "stride", "first_piece")
+#: The arrays of a table in a kernel's arguments. Every OpenCL device has room for 1,024 bytes of those.
+MOST_ARGUMENT_ARRAYS = 32
+
+
+def placeholder(axes: Axes, dtype: str, source: Source) -> Field:
+    """A field whose elements a schedule supplies."""
+    return Field(dtype, axes, source=source)
+
+
+class Graph:
+    """The parameters of one kernel, as fields."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
+        #: Whether a step may end the call with a status. Reading one back would stall a device.
+        self.can_refuse = spec.target == "llvm"
+        self.temporaries: dict[str, Field] = {}
+
+    def axes(self, names: str) -> Axes:
+        """New axes, with the integer parameters `names` as their extents."""
+        return tuple(Axis(name) for name in names.split())
+
+    def integer(self, name: str) -> Field:
+        """An int64 parameter."""
+        return placeholder((), "int64", Source("scalar", name))
+
+    def number(self, name: str) -> Field:
+        """A float64 parameter."""
+        return placeholder((), "float64", Source("scalar", name))
+
+    def wanted(self, name: str) -> Field:
+        """Whether the caller has given an address for the result `name`."""
+        return placeholder((), "bool", Source("wanted", name))
+
+    def array(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
+        """An array of `dtype`; by default one of the kernel's type, in the type of its arithmetic."""
+        if dtype:
+            return placeholder(axes, dtype, Source("array", name))
+        return decode(placeholder(axes, stored_as(self.dtype), Source("array", name)), self.dtype, self.precision)
+
+    def piece(self, name: str, axes: Axes) -> tuple[Field, Field]:
+        """For `Pieces`: an array of the kernel's type as `array` gives it, and as it is stored."""
+        stored = self.array(name, axes, stored_as(self.dtype))
+        return decode(stored, self.dtype, self.precision), stored
+
+    def temporary(self, name: str, axes: Axes, dtype: str) -> Field:
+        """An array in the workspace, which an earlier step stores under this name."""
+        self.temporaries[name] = array = self.array(name, axes, dtype)
+        return array
+
+    def column(self, name: str, axis: Axis, default: float) -> Field:
+        """For a `Reduce`: an array along its middle axis in the type of the arithmetic, or `default` at address 0."""
+        return placeholder((axis,), self.precision, Source("column", name, length=axis.name, default=default))
+
+    def operand(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
+        """An operand, broadcast to `axes` and converted to `dtype`, by default the type of the arithmetic."""
+        return placeholder(axes, dtype or self.precision, Source("operand", name))
+
+    def table(self, name: str, index: Field, default: float, axis: Axis | None = None) -> Field:
+        """``name[index]``, for an array in the type of the arithmetic, and `default` outside it.
+
+        It has ``<name>_size`` entries. With `axis` it has one for each position of that, or none at address 0.
+        """
+        length = axis.name if axis else f"{name}_size"
+        size = where(self.wanted(name), self.integer(length), 0) if axis else self.integer(length)
+        inside = (index >= 0) & (index < size)
+        return Field(
+            self.precision, index.axes, "", (index, inside, size), Source("table", name, None, length, default)
+        )
+
+    def result(self, value: Field) -> Field:
+        """`value` as an array of the kernel's type stores it."""
+        return encode(value, self.dtype)
+
+
+def position(axis: Axis) -> Field:
+    """The index along `axis`, as int32."""
+    return placeholder((axis,), "int32", Source("index"))
+
+
+def _reduce(source: Source, dtype: str, inputs: tuple[Field, ...], over: Axes) -> Field:
+    axes = tuple(dict.fromkeys(axis for value in inputs for axis in value.axes if axis not in over))
+    return Field(dtype, axes, "", inputs, source)
+
+
+def total(value: Field, over: Axes | None = None, needed: Field | None = None) -> Field:
+    """The float64 sum over some axes, by default all. A term passes at most 24 additions in its own type."""
+    return _reduce(Source("sum", needed=needed), "float64", (value,), over or value.axes)
+
+
+def largest(value: Field, over: Axes, needed: Field | None = None) -> Field:
+    """The maximum of unsigned integers over some axes."""
+    return _reduce(Source("max", needed=needed), value.dtype, (value,), over)
+
+
+def product(left: Field, right: Field) -> Field:
+    """The matrix product over the axis that `left` ends with and `right` starts with."""
+    return _reduce(Source("product"), left.dtype, (left, right), left.axes[1:])
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Cheaper formulas for the stores of a `Map` and for the terms of its sums. They hold wherever no doubt does."""
+
+    stores: dict[str, Field]
+    terms: tuple[Field, ...]
+    doubts: tuple[Field, ...]
+
+
+@dataclass(frozen=True)
+class Map:
+    """Visit each element of one axis, or of rows and columns: write `stores` and add up `sums`.
+
+    Stores are named by their array parameters, and one whose address is 0 is left out. Later steps may read the sums.
+    """
+
+    axes: Axes
+    stores: dict[str, Field] = field(default_factory=dict)
+    sums: tuple[Field, ...] = ()
+    #: Where this is 0 the step is skipped, and its sums are 0.
+    when: Size = 1
+    flush_subnormals: bool = False
+    #: For a step without sums: where this is false, it writes nothing.
+    only_if: Field | None = None
+    #: A schedule may try this first.
+    shortcut: Shortcut | None = None
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """Write single values. Where `require` is false, end the call with status 1 instead: see `Graph.can_refuse`."""
+
+    stores: dict[str, Field] = field(default_factory=dict)
+    require: Field | None = None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Write `stores`, which depend on reductions over the second of `axes`.
+
+    There are three axes, or only rows and their length. Only in the second form may it read operands that have axes.
+
+    A store, and an array that is read, has one value for each element or one for each result. Elements are written
+    last, so they may take the place of an input.
+    """
+
+    axes: Axes
+    stores: dict[str, Field]
+    flush_subnormals: bool = False
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Write `store`, an elementwise function of a `product` and perhaps of the array `name`, to that array.
+
+    Each factor is an array ``a`` with the integer parameter ``a_transposed``, which says that it is column-major.
+    """
+
+    name: str
+    store: Field
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copy elements of `dtype` from the array ``source`` to the array ``destination``.
+
+    Each array ``a`` has the integer parameter ``a_<axis>`` for each of `axes`: its stride in elements, of any sign.
+    """
+
+    axes: Axes
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Run `step` on each piece of many arrays, which take turns as its `array`. Its last axis is the piece.
+
+    The step is a `Map` without sums, or a `Reduce` with a row and a result for each of the entry's ``pieces``. A CPU
+    finds the arrays in ``table``, which has ``arrays`` rows. A GPU has the parameters ``<name>0``, ``size0`` and so on.
+    """
+
+    step: Map | Reduce
+    array: Field
+
+
+Step: TypeAlias = Map | Scalars | Reduce | Matmul | Copy | Pieces

@@ -1,0 +1,1 @@
+"""What follows a call besides running it: autograd, compilers, prepared calls, recording and rehearsal."""

@@ -1,0 +1,151 @@
+"""One PyTorch autograd node for every operator. It runs the operator's manual gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tvmops.arrays.adapters import wrap
+from tvmops.arrays.array import Array, Inputs
+from tvmops.arrays.tensor import saving_hooks
+from tvmops.errors import BadValueError
+from tvmops.tracing import prepared
+from tvmops.tracing.call import Call
+from tvmops.tracing.watching import is_watched_by_dynamo
+
+_Tensor, _grad_enabled = torch.Tensor, torch.is_grad_enabled
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
+
+
+def is_hooked() -> bool:
+    """Whether saved tensors go through a hook, as they do under activation checkpointing.
+
+    A hook may give back other values than it was handed. Whatever was derived from the first ones would then be
+    wrong, so backward must start from the saved inputs alone.
+    """
+    return saving_hooks(False) is not None
+
+
+def _unchanged(call: Call, name: str, held: Any, before: tuple[Any, ...]) -> Array:
+    """A saved input. Assigning to its ``data``, as ``Module.to`` does, escapes PyTorch's own check."""
+    array = wrap(call.name, name, held)
+    if (array.shape, array.dtype, array.place.device) != before:
+        raise BadValueError(
+            f"{call.name}: {name} has changed its shape, type or device since the forward pass; "
+            f"expected {before[1]} of shape {before[0]} on {before[2].name}"
+        )
+    return array
+
+
+def _without_copies(value: Any) -> Any:
+    """The inputs that are not tensors live as long as the graph, and their converted copies should not."""
+    if isinstance(value, Array):
+        value.drop_copies()
+    return value
+
+
+class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
+    """Ties a gradient to what it depends on, so that differentiating it fails and does not give 0."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, gradient: Any, *sources: Any) -> Any:
+        ctx.operator = name
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:
+        raise BadValueError(f"{ctx.operator}: a second derivative was asked for; only the first is provided")
+
+
+def _upstream(call: Call, tensor: Any) -> Any:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor._is_zerotensor():
+        tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand_as(tensor)
+    return wrap(call.name, "the upstream gradient", tensor)
+
+
+def _gradients(call: Call, others: list[Any], saved: Sequence[Any], upstream: Any, needs: Any) -> tuple[Any, ...]:
+    def inputs() -> Inputs:
+        triples = zip(call.inputs, saved, others, strict=True)
+        return [other if held is None else _unchanged(call, name, held, other) for name, held, other in triples]
+
+    if call.early is not None:
+        return call.backward(0.0 if upstream._is_zerotensor() else upstream.item(), inputs, needs)  # type: ignore[arg-type]
+
+    def run() -> tuple[Any, ...]:
+        return call.backward(_upstream(call, upstream), inputs, needs)
+
+    if call.backward_passes is None:
+        return run()
+    read = [upstream, *saved, *[array.owner for array in call.residuals]]
+    gradients: tuple[Any, ...] = prepared.backward(call.backward_passes, read, needs, run)
+    return gradients
+
+
+class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
+    """Takes a result with what backward needs, and then the tensors behind the differentiable inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, done: tuple[Any, Any, Sequence[Any]], *_: Any) -> Any:
+        result, ctx.kept, held = done
+        ctx.save_for_backward(*held)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Any) -> tuple[Any, ...]:
+        # The kernels of a call that was not traced must not be traced now either.
+        if is_watched_by_dynamo():
+            return torch.compiler.disable(TvmopsFunction.backward)(ctx, grad_output)  # type: ignore[no-any-return]
+        if _dispatch_modes():
+            with torch.utils._python_dispatch._disable_current_modes():
+                return TvmopsFunction.backward(ctx, grad_output)
+        saved = ctx.saved_tensors
+        call, others, hooked = ctx.kept
+        gradients = _gradients(call.copy() if hooked else call, others, saved, grad_output, ctx.needs_input_grad[1:])
+        if saved and not _keeps_graph():
+            # The node lives as long as its result, and PyTorch frees only the tensors that it has saved.
+            del ctx.kept
+        else:
+            for other in others:
+                _without_copies(other)
+        if _grad_enabled():
+            gradients = tuple(
+                g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
+            )
+        return None, *gradients
+
+
+#: The Python part of ``apply`` only serves ``torch.func``, whose tensors are refused before they get here.
+_plain_apply = super(torch.autograd.Function, TvmopsFunction).apply
+
+
+def _attach(others: list[Any], result: Any, call: Call, held: Sequence[Any], tensors: Sequence[Any]) -> Any:
+    """A prepared call's result with its node."""
+    return _plain_apply((result, (call, others, False), held), *tensors)
+
+
+def record(call: Call, inputs: Inputs) -> Any:
+    """The result of `call`, with a node in the graph."""
+    hooked = is_hooked()
+    result = call.copy().forward(inputs, None, call.rounds_differently) if hooked else call.forward(inputs, None, True)
+    others, held = [], []
+    for value in inputs if call.reads_inputs else ():
+        if isinstance(value, Array) and isinstance(value.owner, _Tensor):
+            others.append((value.shape, value.dtype, value.place.device))
+            held.append(value.owner)
+        else:
+            others.append(_without_copies(value))
+            held.append(None)
+    tensors = [
+        value.owner if isinstance(value, Array) and value.tracked else None for value in inputs[: call.differentiable]
+    ]
+    if (nodes := prepared.nodes.get()) is not None:
+        nodes.append((result, call, functools.partial(_attach, others), held, tensors))
+    return (TvmopsFunction.apply if _has_transforms() else _plain_apply)(
+        (result, (call, others, hooked), held), *tensors
+    )
