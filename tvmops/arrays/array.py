@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -33,8 +33,7 @@ class Framework(Protocol):
     """A module that adapts one kind of array.
 
     One with autocast also has ``autocast`` and ``is_autocasting``. One whose gradients should have the layout of their
-    inputs has ``empty_in_order(shape, dtype, like, order)``. One that serves prepared calls has ``maker(array)``, which
-    gives a function that makes another such array and returns its owner and its address.
+    inputs has ``empty_in_order(shape, dtype, like, order)``.
     """
 
     def view(self, array: Array) -> NDArray[Any]:
@@ -46,8 +45,8 @@ class Framework(Protocol):
     def result(self, array: Array) -> Any:
         """What the user receives for an array from `empty`."""
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:
-        """Note that a kernel has written to these arrays of the user's."""
+    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
+        """Note that a kernel in `place` has written to the owners of these arrays."""
 
 
 class Array:
@@ -241,12 +240,8 @@ class _NumPy:
     def result(self, array: Array) -> Any:
         return array.owner
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:
+    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
         """NumPy keeps no record of writes."""
-
-    def maker(self, array: Array) -> Callable[[], tuple[Any, int]]:
-        shape, dtype = array.shape, dtypes.NUMPY[array.dtype]
-        return lambda: (values := np.empty(shape, dtype), address_of(values))
 
 
 NUMPY = _NumPy()

@@ -14,7 +14,7 @@ from tvmops.arrays.array import Array, Framework, Shape
 from tvmops.arrays.device import DeviceArray
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.runtime.opencl import Queue
-from tvmops.runtime.places import Pointer
+from tvmops.runtime.places import Place, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
 
@@ -46,12 +46,12 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
 
 
 def result(array: Array) -> Any:
-    mark_written([array])
+    mark_written([array.owner], array.place)
     return array.owner
 
 
-def mark_written(arrays: Sequence[Array]) -> None:
-    for array in arrays:
-        assert isinstance(array.place, Queue)
-        for event in array.place.events:
-            array.owner.add_event(event)
+def mark_written(owners: Sequence[Any], place: Place) -> None:
+    assert isinstance(place, Queue)
+    for owner in owners:
+        for event in place.events:
+            owner.add_event(event)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 #: Whether the call is part of a traced program. Its backward pass then runs on a new `Call`, which is given the
 #: `Call.residuals` and must leave them unchanged.
@@ -33,6 +33,21 @@ class Footprint:
 
 #: Set while a call is being prepared.
 footprint: ContextVar[Footprint | None] = ContextVar("footprint", default=None)
-#: For each class of array that a prepared call takes: what gives all that the call may depend on, and the address.
-#: The address is 0 for an array that must go the long way.
-describers: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
+
+
+class Library(NamedTuple):
+    """What a prepared call needs of a kind of array."""
+
+    #: From some arrays to a test of whether a call on others would take the same course.
+    guard: Callable[[Sequence[Any]], Callable[..., bool]]
+    address: Callable[[Any], int]
+    #: Whether an array's memory has been taken away.
+    is_missing: Callable[[Any], bool]
+    #: From an array to a function that makes another such.
+    maker: Callable[[Any], Callable[[], Any]]
+
+
+#: Only below this can an address be a mere offset, into memory that has been taken away.
+LOW_ADDRESS = 1 << 40
+#: By the class of the arrays.
+libraries: dict[type, Library] = {}

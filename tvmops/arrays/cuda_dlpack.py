@@ -14,7 +14,7 @@ from tvmops.arrays.array import Array, Framework, Shape
 from tvmops.arrays.device import DeviceArray
 from tvmops.errors import BadTypeError
 from tvmops.runtime import cuda
-from tvmops.runtime.places import Allocation, Pointer
+from tvmops.runtime.places import Allocation, Place, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
 
@@ -84,5 +84,5 @@ def result(array: Array) -> Any:
     return array.owner.original
 
 
-def mark_written(arrays: Sequence[Array]) -> None:
+def mark_written(owners: Sequence[Any], place: Place) -> None:
     """DLPack has no way to tell the owner."""

@@ -13,6 +13,7 @@ from tvmops import dtypes
 from tvmops.arrays import capsules, ndarray
 from tvmops.arrays.array import Array, Framework, Shape, allocate
 from tvmops.errors import BadTypeError, BadValueError
+from tvmops.runtime.places import Place
 
 _SELF = cast(Framework, sys.modules[__name__])
 
@@ -90,5 +91,5 @@ def result(array: Array) -> Any:
     )
 
 
-def mark_written(arrays: Sequence[Array]) -> None:
+def mark_written(owners: Sequence[Any], place: Place) -> None:
     """DLPack has no way to tell the owner."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from tvmops import dtypes
 from tvmops.arrays.array import NUMPY, Array, Framework, address_of
-from tvmops.arrays.context import describers
+from tvmops.arrays.context import Library, libraries
 from tvmops.errors import BadTypeError
 
 _NAMES = {dtype: name for name, dtype in dtypes.NUMPY.items()}
@@ -30,8 +31,17 @@ def wrap(values: NDArray[Any], framework: Framework = NUMPY, owner: Any = None) 
     return Array(framework, values if owner is None else owner, values.shape, dtype, start, False, strides)
 
 
-def _describe(values: NDArray[Any]) -> tuple[Hashable, int]:
-    return (values.dtype, values.shape, values.strides), address_of(values) * values.flags.aligned
+def _guard(arrays: Sequence[NDArray[Any]]) -> Callable[..., bool]:
+    def outline(given: Sequence[Any]) -> list[Any]:
+        return [
+            type(values) is np.ndarray and (values.dtype, values.shape, values.strides, values.flags.writeable)
+            for values in given
+        ]
+
+    expected = outline(arrays)
+    return lambda *given: outline(given) == expected
 
 
-describers[np.ndarray] = _describe
+libraries[np.ndarray] = Library(
+    _guard, address_of, lambda _: False, lambda like: functools.partial(np.empty, like.shape, like.dtype)
+)

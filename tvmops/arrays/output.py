@@ -121,5 +121,5 @@ class Output:
         array = self.finish()
         if self._out is None:
             return array.framework.result(array)
-        array.framework.mark_written([array])
+        array.framework.mark_written([array.owner], array.place)
         return self._out

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,12 +16,12 @@ from torch.autograd import forward_ad
 from tvmops import dtypes
 from tvmops.arrays import dlpack
 from tvmops.arrays.array import Array, Framework, Shape, made, row_major
-from tvmops.arrays.context import Traced, describers
+from tvmops.arrays.context import Library, Traced, libraries
 from tvmops.arrays.device import DeviceArray
 from tvmops.arrays.strides import permuted
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.runtime import cuda, pool
-from tvmops.runtime.places import Allocation, Pointer
+from tvmops.runtime.places import Allocation, Place, Pointer
 
 _SELF = cast(Framework, sys.modules[__name__])
 TYPES = {name: getattr(torch, name) for name in dtypes.ALL if hasattr(torch, name)}
@@ -30,11 +30,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST = ("float32", *dtypes.HALVES)
 # The allocator of PyTorch's compiled code skips the dispatcher, and takes a sixth of the time of ``torch.empty``.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-_grad_enabled, _any_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
-_has_transforms, saving_hooks = (
-    torch._C._are_functorch_transforms_active,
-    torch._C._autograd._top_saved_tensors_default_hooks,
-)
+_grad_enabled, saving_hooks = torch.is_grad_enabled, torch._C._autograd._top_saved_tensors_default_hooks
 _tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 
 
@@ -106,27 +102,31 @@ def wrap(tensor: Any) -> Array:
     return Array(_SELF, tensor, shape, dtype, start, tensor.requires_grad and _grad_enabled(), strides)
 
 
-def _describe(tensor: Any) -> tuple[Hashable, int]:
-    is_watched = _dispatch_modes() or _tracing_state() or _has_transforms() or forward_ad._current_level >= 0
-    if is_watched or not tensor.is_cpu or tensor.is_neg():
-        return None, 0
-    try:
-        dtype, address = tensor.dtype, tensor.data_ptr()
-        tracked = tensor.requires_grad and _grad_enabled()
-        described = dtype, tensor.shape, tensor.stride(), tracked, _any_autocast() and _autocast_state()
-    except RuntimeError:
-        return None, 0
-    if tracked and saving_hooks(False):
-        return None, 0
-    size = dtype.itemsize
-    return described, 0 if address % size or address == tensor.storage_offset() * size else address
+def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Dynamo's test covers classes, types, shapes and strides, and each mode that changes how PyTorch dispatches."""
+    sizes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
+    check = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    records, lower = _grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+    def holds(*given: Any) -> bool:
+        return bool(
+            check(*given)
+            and _grad_enabled() is records
+            and forward_ad._current_level < 0
+            and not (records and saving_hooks(False))
+            and (not lower or torch.get_autocast_dtype("cpu") is lower)
+        )
+
+    return holds
 
 
-def _autocast_state() -> Hashable:
-    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-
-
-describers.update(dict.fromkeys(_PLAIN, _describe))
+_LIBRARY = Library(
+    _guard,
+    torch.Tensor.data_ptr,
+    lambda tensor: tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize,
+    lambda like: functools.partial(_empty_on_cpu, tuple(like.shape), like.stride(), like.dtype),
+)
+libraries.update(dict.fromkeys(_PLAIN, _LIBRARY))
 
 
 def view(array: Array) -> NDArray[Any]:
@@ -154,11 +154,6 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
     return made(Array(_SELF, tensor, shape, dtype, tensor.data_ptr()))
 
 
-def maker(array: Array) -> Callable[[], tuple[Any, int]]:
-    shape, strides, dtype = tuple(array.owner.shape), array.owner.stride(), array.owner.dtype
-    return lambda: (tensor := _empty_on_cpu(shape, strides, dtype), tensor.data_ptr())
-
-
 def empty_in_order(shape: Shape, dtype: str, like: Array, order: Shape) -> Array:
     """A new tensor that is contiguous with its axes in `order`."""
     array = empty(permuted(shape, order), dtype, like)
@@ -173,9 +168,9 @@ def result(array: Array) -> Any:
     return array.owner
 
 
-def mark_written(arrays: Sequence[Array]) -> None:
+def mark_written(owners: Sequence[Any], place: Place) -> None:
     # It passes over inference tensors, which have no version.
-    torch.autograd.graph.increment_version([array.owner for array in arrays])
+    torch.autograd.graph.increment_version(owners)
 
 
 def is_autocasting(array: Array) -> bool:

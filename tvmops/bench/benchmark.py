@@ -140,11 +140,16 @@ def _limit(problem: Problem, timer: timers.Timer) -> tuple[float, str] | None:
     return max((seconds, name) for name, seconds in times.items())
 
 
-@np.errstate(over="ignore")  # NumPy's usual sigmoid overflows at saturated logits, on its way to the right value.
 def measure(operator: str, number: int, target: str, with_torch: bool, quick: bool) -> Result:
-    """Time the operator's workload of that number. Contenders take turns, and each figure is the median turn."""
+    """Time the operator's workload of that number."""
     workload, timer = workloads(operator)[number], timers.for_target(target, with_torch)
-    problem = problem_of(operator, workload, quick, timer.rows, target, timer.source())
+    return compare(problem_of(operator, workload, quick, timer.rows, target, timer.source()), timer, quick)
+
+
+@np.errstate(over="ignore")  # NumPy's usual sigmoid overflows at saturated logits, on its way to the right value.
+def compare(problem: Problem, timer: timers.Timer, quick: bool) -> Result:
+    """Contenders take turns, and each figure is the median turn."""
+    operator, workload = problem.operator.name, problem.workload
     field = timer.contenders(problem)
     _check_agreement(workload, field)
 

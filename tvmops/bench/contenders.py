@@ -80,7 +80,7 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
     from tvmops.torch import functional
 
     def tensor(values: Any) -> Any:
-        if isinstance(values, torch.Tensor):
+        if values is None or isinstance(values, torch.Tensor):
             return values
         if values.dtype.name == "bfloat16":
             return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device, copy=True)

@@ -81,7 +81,8 @@ def _row(result: Result) -> dict[str, str]:
     }
 
 
-def _show(results: list[Result]) -> None:
+def show(results: list[Result]) -> None:
+    """Print the table."""
     rows = [*map(_row, results)]
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     common.show_table(headers, [[row[header] for header in headers] for row in rows], left=3)
@@ -209,7 +210,7 @@ def command(
     finally:
         # What was measured before Ctrl-C is still shown.
         if results:
-            _show(results)
+            show(results)
             threads = f"{machine['threads']} threads of " if target == "llvm" else ""
             click.echo(f"\nForward plus backward, on {threads}{device.model} ({target}, {device.arch}).")
     if plot_file and results:

@@ -196,6 +196,12 @@ def with_sign_of(x: Field, value: Field) -> Field:
     return (value.view(form.signed) ^ sign).view(x.dtype)
 
 
+def masked(value: Field, is_zero: Field) -> Field:
+    """`value`, or 0 where a condition holds for a whole row. On AVX2, `where` is slow with such a condition."""
+    signed = FORMATS[value.dtype].signed
+    return (value.view(signed) & choose(is_zero, 0, -1, signed)).view(value.dtype)
+
+
 def choose(condition: Field, yes: float, no: float, dtype: str) -> Field:
     """`where`, for two plain numbers."""
     return where(condition, yes, constant(no, dtype))

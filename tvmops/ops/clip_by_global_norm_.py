@@ -79,6 +79,8 @@ class _Clip(ListNorm):
         (5.0, [array([1.5, 0. ], dtype=float32), array([2.], dtype=float16)])
         """
         inputs, self.limits = self.checked(arrays, p), (max_norm, eps)
+        if self.known:
+            return inputs
         for name, given, array in zip(self.inputs, arrays, inputs, strict=True):
             check_writable(self.name, name, given, array, inputs[0])
         if pair := overlap.sharing(inputs):
@@ -89,7 +91,7 @@ class _Clip(ListNorm):
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         here, (max_norm, eps), largest = self.here(inputs), self.limits, FORMATS[self.dtype].largest
-        result, arrays = self.result(here, out), tables.Tabled(self.place, here)
+        result, arrays = self.result(here, out), self.tabled(here)
         exact = self.measure(arrays, result.address)
         if max_norm == math.inf:
             return result.deliver()
@@ -110,8 +112,10 @@ class _Clip(ListNorm):
             run(*table.slots, *slots)
         for array, copy in arrays.copies if is_written else ():
             _write_back(array, copy)
-        for framework in {array.framework for array in inputs} if is_written else ():
-            framework.mark_written([array for array in inputs if array.framework is framework])
+        if is_written and self.known:
+            inputs[0].framework.mark_written(self.known[1], inputs[0].place)
+        for array in inputs if is_written and not self.known else ():
+            array.framework.mark_written([array.owner], array.place)
         return result.deliver()
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:

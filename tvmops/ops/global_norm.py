@@ -11,7 +11,6 @@ from tvmops.arrays.output import Output
 from tvmops.ops.declaration import declare
 from tvmops.ops.families import norms
 from tvmops.ops.families.list_norm import ENTRIES, Arrays, ListNorm
-from tvmops.ops.families.tables import Tabled
 from tvmops.tracing.call import Saved
 
 
@@ -31,7 +30,7 @@ class _GlobalNorm(ListNorm):
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         arrays = self.here(inputs)
         result, exact = self.result(arrays, out), self.keep(arrays[0], (), "float64") if for_backward else None
-        self.measure(Tabled(self.place, arrays), result.address, exact)
+        self.measure(self.tabled(arrays), result.address, exact)
         return result.deliver()
 
     def _gradient(self, upstream: Array, x: Array, exact: Array) -> Any:
@@ -45,7 +44,7 @@ class _GlobalNorm(ListNorm):
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         arrays, upstream = self.here(saved()), self.take("grad_output", grad_output)
-        exact = self.residuals[0] if self.residuals else self.measure(Tabled(self.place, arrays), 0)
+        exact = self.residuals[0] if self.residuals else self.measure(self.tabled(arrays), 0)
         return tuple(
             self._gradient(upstream, x, exact) if need else None for x, need in zip(arrays, needs, strict=True)
         )

@@ -94,8 +94,8 @@ def requested_threads() -> int:
 
 def torch_threads() -> int:
     """The size of PyTorch's team, or 0 until it has been imported."""
-    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return min(count(), MAX_THREADS) if count else 0
+    count = getattr(sys.modules.get("torch"), "get_num_threads", int)()
+    return count if count < MAX_THREADS else MAX_THREADS
 
 
 def thread_count() -> int:

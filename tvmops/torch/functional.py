@@ -82,17 +82,19 @@ def cross_entropy(
         target = softmax_labels("cross_entropy", "target", input, target, ignore_index)
         dtype = promoted(dtype, target.dtype)
         dtype = promoted(dtype, weight.dtype) if weight is not None and target.is_floating_point() else dtype
-    dtype = loss_type(input, dtype)
+    # A small call notices each step, and the usual one needs no change of type.
+    if not (is_plain := dtype is input.dtype is torch.float32):
+        dtype = loss_type(input, dtype)
     loss = tvmops.softmax_cross_entropy(
-        widened(input, dtype, reduction),
+        input if is_plain else widened(input, dtype, reduction),
         target,
         axis=1 if rank > 1 else 0,
-        label_smoothing=number(label_smoothing),
+        label_smoothing=label_smoothing if type(label_smoothing) is float else number(label_smoothing),
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
     )
-    return as_type(loss, dtype)
+    return loss if is_plain else as_type(loss, dtype)
 
 
 @with_original_errors(_errors.of_linear_cross_entropy)

@@ -12,11 +12,14 @@ from tvmops.arrays.adapters import wrap
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.tensor import saving_hooks
 from tvmops.errors import BadValueError
+from tvmops.runtime import kernels
 from tvmops.tracing import prepared
 from tvmops.tracing.call import Call
+from tvmops.tracing.tape import Tape
 from tvmops.tracing.watching import is_watched_by_dynamo
 
 _Tensor, _grad_enabled = torch.Tensor, torch.is_grad_enabled
+_interceptor = kernels.interceptor.get
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _dispatch_modes, _has_transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 
@@ -70,21 +73,29 @@ def _upstream(call: Call, tensor: Any) -> Any:
 
 
 def _gradients(call: Call, others: list[Any], saved: Sequence[Any], upstream: Any, needs: Any) -> tuple[Any, ...]:
+    """What the node's backward returns."""
+
     def inputs() -> Inputs:
-        triples = zip(call.inputs, saved, others, strict=True)
-        return [other if held is None else _unchanged(call, name, held, other) for name, held, other in triples]
+        held, pairs = iter(saved), zip(call.inputs, others, strict=True)
+        return [_unchanged(call, name, next(held), other) if type(other) is tuple else other for name, other in pairs]
 
-    if call.early is not None:
-        return call.backward(0.0 if upstream._is_zerotensor() else upstream.item(), inputs, needs)  # type: ignore[arg-type]
+    if call.early is None:
+        return None, *call.backward(_upstream(call, upstream), inputs, needs[1:])
+    return None, *call.backward(0.0 if upstream._is_zerotensor() else upstream.item(), inputs, needs[1:])  # type: ignore[arg-type]
 
-    def run() -> tuple[Any, ...]:
-        return call.backward(_upstream(call, upstream), inputs, needs)
 
-    if call.backward_passes is None:
-        return run()
-    read = [upstream, *saved, *[array.owner for array in call.residuals]]
-    gradients: tuple[Any, ...] = prepared.backward(call.backward_passes, read, needs, run)
-    return gradients
+def _of_prepared(ctx: Any, saved: Sequence[Any], upstream: Any) -> tuple[Any, ...]:
+    """`_gradients`, for the node of a prepared call. Those differ in nothing but their tensors."""
+    node, memory, addresses, early = ctx.kept
+    if early and upstream.data_ptr() and (gradients := node.scaled(early, upstream.item(), addresses)):
+        return gradients  # type: ignore[no-any-return]
+    memo, is_plain = node.backward_passes, early is None and not _interceptor()
+    for replay in memo.replays if is_plain else ():
+        if (gradients := replay(upstream, *saved, *addresses)) is not None:
+            return gradients  # type: ignore[no-any-return]
+    call = node.call(memory, addresses, early is not None)
+    run = functools.partial(_gradients, call, node.others, saved, upstream, ctx.needs_input_grad)
+    return memo.prepare(Tape([upstream, *saved], call.residuals), run) if is_plain and memo.is_due() else run()  # type: ignore[no-any-return]
 
 
 class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
@@ -105,28 +116,26 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
             with torch.utils._python_dispatch._disable_current_modes():
                 return TvmopsFunction.backward(ctx, grad_output)
         saved = ctx.saved_tensors
-        call, others, hooked = ctx.kept
-        gradients = _gradients(call.copy() if hooked else call, others, saved, grad_output, ctx.needs_input_grad[1:])
-        if saved and not _keeps_graph():
+        if type(call := ctx.kept[0]) is prepared.Node:
+            others, gradients = (), _of_prepared(ctx, saved, grad_output)
+        else:
+            _, others, hooked = ctx.kept
+            gradients = _gradients(call.copy() if hooked else call, others, saved, grad_output, ctx.needs_input_grad)
+        if call.reads_inputs and not _keeps_graph():
             # The node lives as long as its result, and PyTorch frees only the tensors that it has saved.
             del ctx.kept
         else:
             for other in others:
                 _without_copies(other)
-        if _grad_enabled():
-            gradients = tuple(
-                g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
-            )
-        return None, *gradients
+        if not _grad_enabled():
+            return gradients
+        return tuple(
+            g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
+        )
 
 
 #: The Python part of ``apply`` only serves ``torch.func``, whose tensors are refused before they get here.
 _plain_apply = super(torch.autograd.Function, TvmopsFunction).apply
-
-
-def _attach(others: list[Any], result: Any, call: Call, held: Sequence[Any], tensors: Sequence[Any]) -> Any:
-    """A prepared call's result with its node."""
-    return _plain_apply((result, (call, others, False), held), *tensors)
 
 
 def record(call: Call, inputs: Inputs) -> Any:
@@ -140,12 +149,11 @@ def record(call: Call, inputs: Inputs) -> Any:
             held.append(value.owner)
         else:
             others.append(_without_copies(value))
-            held.append(None)
     tensors = [
         value.owner if isinstance(value, Array) and value.tracked else None for value in inputs[: call.differentiable]
     ]
     if (nodes := prepared.nodes.get()) is not None:
-        nodes.append((result, call, functools.partial(_attach, others), held, tensors))
+        nodes.append((result, None if hooked or _has_transforms() else call, others, _plain_apply, held, tensors))
     return (TvmopsFunction.apply if _has_transforms() else _plain_apply)(
         (result, (call, others, hooked), held), *tensors
     )

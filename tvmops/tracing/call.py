@@ -41,8 +41,6 @@ class Call(abc.ABC):
     early: list[Sequence[Array | None]] | None = None
     #: The order in which kernels take the first input's axes, where that spares a copy. No residual depends on it.
     order: Shape | None = None
-    #: For a prepared call: the memo of its backward passes.
-    backward_passes: Any = None
 
     def __init__(self, name: str, target: Any, is_companion: bool) -> None:
         #: The function that the user called, for messages.
@@ -80,6 +78,15 @@ class Call(abc.ABC):
             if isinstance(value, Array) and value.place is not self.place:
                 return [self.take(name, value) for name, value in zip(self.inputs, inputs, strict=True)]
         return inputs
+
+    def scale_in_place(
+        self, upstream: float, residuals: Sequence[Any], gradients: Sequence[tuple[str, int, Any]]
+    ) -> bool:
+        """Finish `early` gradients, each given by its type, size and address, unless that would lose accuracy.
+
+        `residuals` are the addresses of those.
+        """
+        return False
 
     @abc.abstractmethod
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:

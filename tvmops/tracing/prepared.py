@@ -1,4 +1,4 @@
-"""Prepared calls. A call that keeps coming with the same types, shapes, strides and options is run from its `Tape`.
+"""Prepared calls. A call that keeps coming with the same types, shapes, strides and options is made from its `Tape`.
 
 Its checks have then passed before, and its kernels and their arguments are known but for the arrays' addresses.
 """
@@ -9,151 +9,156 @@ import contextlib
 import marshal
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from operator import is_, itemgetter
+from typing import Any
 
-from tvmops import nested
-from tvmops.arrays import adapters
+import numpy as np
+
+from tvmops import dtypes, nested
 from tvmops.arrays.array import NUMPY, Array
-from tvmops.arrays.context import describers
+from tvmops.arrays.context import libraries
 from tvmops.runtime import kernels
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import Arguments, Function, Role
-from tvmops.tracing.tape import NotRepeatable, Watch
+from tvmops.tracing.tape import NotRepeatable, Tape
 
-#: Takes a call's arrays and their addresses. It gives None where the call must go the long way after all.
-Replay: TypeAlias = Callable[[Sequence[Any], list[int]], Any]
-#: Preparing costs about as much as two calls, so a shape that is soon gone is not worth it.
-_SIGHTINGS = 8
-#: The kinds of call that are remembered, over all functions.
-MOST_CALLS = 1024
-_PLAIN = (type(None), bool, int, float, str)
-#: While a call is being prepared: autograd adds what it has made a node of, as the arguments of `_with_node`.
+#: Preparing costs as much as several calls, so a shape that is soon gone is not worth it.
+SIGHTINGS = 16
+#: The choices of shapes and options that are remembered, over all functions, and the tapes that each may try for.
+MOST_CALLS, _MOST_TRIES = 1024, 4
+_PLAIN = frozenset((type(None), bool, int, float, str, type(...)))
+#: While a call is being prepared: autograd adds the arguments of `_with_node` that follow the tape.
 nodes: ContextVar[list[tuple[Any, ...]] | None] = ContextVar("nodes", default=None)
-_interceptor = kernels.interceptor.get
 
 
-def _results(watch: Watch, results: Any) -> Callable[[list[Any]], Any]:
-    """What picks the same results from the owners that a tape gives."""
-    positions = nested.each(watch.position, results)
-    if isinstance(positions, int):
-        return lambda owners: owners[positions]
-    if all(type(one) is not tuple for one in positions):
-        return lambda owners: tuple([None if one is None else owners[one] for one in positions])
-    return lambda owners: nested.each(owners.__getitem__, positions)
+class Memo:
+    """The calls that have the same shapes and options. They may still differ in types, strides or gradients."""
+
+    __slots__ = ("_misses", "getters", "replays")
+
+    def __init__(self) -> None:
+        self.replays: tuple[Callable[..., Any], ...] = ()
+        self.getters: tuple[Any, ...] = ()
+        self._misses = 0
+
+    def is_due(self) -> bool:
+        """Count a call that no replay has taken, and say whether to prepare it."""
+        self._misses += 1
+        return self._misses % SIGHTINGS == 0 and self._misses <= SIGHTINGS * _MOST_TRIES
+
+    def prepare(self, tape: Tape, run: Callable[[], Any]) -> Any:
+        """The results of `run`, which becomes one of the replays if it can."""
+        token = nodes.set(made := [])
+        try:
+            with tape.running():
+                results = run()
+        finally:
+            nodes.reset(token)
+        with contextlib.suppress(NotRepeatable):
+            self.replays += (tape.function(_with_node(tape, *made[0]) if made else tape.source_of(results)),)
+        return results
 
 
-def _without_node(watch: Watch, given: Sequence[Any], results: Any) -> Replay:
-    play, pick = watch.tape([adapters.wrap("", "", one) for one in given]).play, _results(watch, results)
-    return lambda _, addresses: None if (owners := play(addresses)) is None else pick(owners)
+def memo_of(key: Hashable) -> Memo:
+    """The memo of some calls. When there are too many, all are forgotten."""
+    if (memo := kernels.prepared.get(key)) is None:
+        if len(kernels.prepared) >= MOST_CALLS:
+            kernels.prepared.clear()
+        memo = kernels.prepared[key] = Memo()
+    return memo
+
+
+class Node:
+    """What the autograd nodes of a prepared call share."""
+
+    def __init__(self, call: Call, others: list[Any]) -> None:
+        self.name, self.reads_inputs = call.name, call.reads_inputs
+        self.others, self.backward_passes = others, Memo()
+        self._residuals, self._call = [(one.shape, one.dtype) for one in call.residuals], call.copy()
+        self._early = [(at, one.dtype, one.size) for at, one in enumerate(call.early[0] if call.early else ()) if one]
+        self._call.residuals, self._call.early = (), None
+
+    def scaled(self, early: list[Any], upstream: float, addresses: Sequence[int]) -> tuple[Any, ...] | None:
+        """The early gradients that one node holds, which it gives up. None where they have to be computed again."""
+        try:
+            tensors = early.pop()
+        except IndexError:
+            return None
+        gradients = [(dtype, size, tensors[at].data_ptr()) for at, dtype, size in self._early]
+        return (None, *tensors) if self._call.scale_in_place(upstream, addresses, gradients) else None
+
+    def call(self, memory: Sequence[Any], addresses: Sequence[int], was_early: bool) -> Call:
+        """The call of one node, which holds its residuals in this `memory`."""
+        call, triples = self._call.copy(), zip(self._residuals, memory, addresses, strict=True)
+        for (shape, dtype), one, address in triples:
+            call.residuals += (Array(NUMPY, np.ndarray(shape, dtypes.NUMPY[dtype], one), shape, dtype, address),)
+        call.early = [] if was_early else None
+        return call
 
 
 def _with_node(
-    watch: Watch, given: Sequence[Any], result: Any, call: Call, attach: Callable[..., Any], *tensors: Sequence[Any]
-) -> Replay:
-    """`attach` takes a result, its call and then the lists `tensors`, and gives the result a node in the graph."""
-    if (
-        call.keeps_more
-        or len({id(one) for one in given}) < len(given)
-        or len({hasattr(one, "grad") for one in given}) > 1
-    ):
+    tape: Tape, result: Any, call: Call | None, others: list[Any], apply: Any, held: Any, tensors: Any
+) -> str:
+    """The source that gives `result` its node. `held` are the tensors to save, and `tensors` those to differentiate."""
+    if call is None or call.keeps_more:
         raise NotRepeatable
-    play, count = watch.tape([adapters.wrap("", "", one) for one in given]).play, len(given)
-    numbers = {id(one): number for number, one in enumerate(given)}
-    if not all(id(one) in numbers for one in nested.present(tensors)):
-        raise NotRepeatable
-    saved, tracked = ([None if one is None else numbers[id(one)] for one in each] for each in tensors)
-
-    def outline(array: Array | None) -> Any:
-        return array and (watch.position(array.owner), array.framework, array.shape, array.dtype)
-
-    position, residuals = watch.position(result), [*map(outline, call.residuals)]
-    early = call.early and [*map(outline, call.early[0])]
-    blank = call.copy()
-    blank.residuals, blank.early, blank.backward_passes = (), None, {}
-
-    def replay(given: Sequence[Any], addresses: list[int]) -> Any:
-        if (owners := play(addresses)) is None:
-            return None
-        call = blank.copy()
-        call.residuals = tuple(
-            [Array(NUMPY, owners[n], shape, dtype, addresses[count + n]) for n, _, shape, dtype in residuals]
-        )
-        if early:
-            call.early = [[one and Array(one[1], owners[one[0]], *one[2:], addresses[count + one[0]]) for one in early]]
-        held = [None if number is None else given[number] for number in saved]
-        return attach(owners[position], call, held, [None if number is None else given[number] for number in tracked])
-
-    return replay
+    memory, addresses = ("".join(f"{c}{tape.number(one.owner)}, " for one in call.residuals) for c in "ap")
+    early = "None" if call.early is None else f"[{tape.source_of([one and one.owner for one in call.early[0]])}]"
+    kept = f"({tape.constant(Node(call, others))}, ({memory}), ({addresses}), {early})"
+    done = f"({tape.source_of(result)}, {kept}, {tape.source_of(held)})"
+    return f"{tape.constant(apply)}({done}, {', '.join(map(tape.source_of, tensors))})"
 
 
-def _first_times(memo: dict[Hashable, Any], key: Hashable, given: Sequence[Any], run: Callable[[], Any]) -> Any:
-    """Make a call that has no tape, and prepare it if it has come often enough."""
-    sightings = memo.get(key, 0)
-    if len(memo) >= MOST_CALLS:
-        memo.clear()
-    if type(sightings) is not int or sightings + 1 < _SIGHTINGS:
-        if type(sightings) is int:
-            memo[key] = sightings + 1
-        return run()
-    watch, token = Watch(), nodes.set(made := [])
-    try:
-        with watch.running():
-            results = run()
-    finally:
-        nodes.reset(token)
-    memo[key] = None
-    with contextlib.suppress(NotRepeatable):
-        memo[key] = _with_node(watch, given, *made[0]) if made else _without_node(watch, given, results)
-    return results
+def _getters(options: list[Any]) -> tuple[Any, ...]:
+    """What picks a call's arrays, which are ``...`` among these `options`, and what picks the rest.
+
+    A list could change while it stays the same object, so with one among them there are none.
+    """
+    arrays, others = ([at for at, one in enumerate(options) if (one is ...) is kind] for kind in (True, False))
+    if list in map(type, options):
+        return (None,)
+    return itemgetter(*arrays) if arrays[1:] else itemgetter(slice(arrays[0], arrays[0] + 1)), itemgetter(*others)
 
 
 def memoised(function: Function) -> Callable[[Arguments], Any]:
     """What runs a call of `function`."""
     positions = [position for position, role in enumerate(function.roles.values()) if role is Role.ARRAY]
-    number, memo, describer, dumps = function.number, kernels.prepared, describers.get, marshal.dumps
+    number, memos, interceptor = function.number, kernels.prepared, kernels.interceptor.get
 
     def call(arguments: Arguments) -> Any:
-        if arguments[-1] is not None or _interceptor():
+        if arguments[-1] is not None or interceptor():
             return function.run(arguments)
-        options, described, given, addresses = list(arguments), [number], [], []
-        for position in positions:
-            if (value := arguments[position]) is None or type(value) in _PLAIN:
-                continue
-            outline, address = describe(value) if (describe := describer(type(value))) else (None, 0)
-            if not address:
-                return function.run(arguments)
-            options[position] = ...
-            described.append(outline)  # type: ignore[arg-type]
-            given.append(value)
-            addresses.append(address)
+        # Most often the call is the one before, with the very same options. Then it needs no key.
+        if latest := memos.get(number):
+            replay, arrays, others, expected = latest
+            if all(map(is_, others(arguments), expected)) and (results := replay(*arrays(arguments))) is not None:
+                return results
+            memos[number] = None
+        options, outline, given = list(arguments), [number], []
         try:
+            for position in positions:
+                if (kind := type(value := arguments[position])) in libraries:
+                    options[position] = ...
+                    outline.append(value.shape)
+                    given.append(value)
+                elif kind not in _PLAIN:
+                    raise NotRepeatable
             # Unlike a tuple, the bytes tell 1 from 1.0 and True, and 0.0 from -0.0.
-            key = (dumps(options, 2), *described)
-        except ValueError:
+            key = (marshal.dumps(options, 2), *outline)
+        except (NotRepeatable, RuntimeError, ValueError):
+            key = ()
+        if not key:
             return function.run(arguments)
-        if callable(replay := memo.get(key)) and (results := replay(given, addresses)) is not None:
-            return results
+        memo = memo_of(key)
+        for replay in memo.replays:
+            if (results := replay(*given)) is not None:
+                if not memo.getters:
+                    memo.getters = _getters(options)
+                memos[number] = memo.getters[0] and (replay, *memo.getters, memo.getters[1](arguments))
+                return results
         # The bytes of NumPy's numbers leave out their types.
-        if replay == _SIGHTINGS - 1 and not all(one is ... or type(one) in _PLAIN for one in nested.listed(options)):
-            memo[key] = None
-        return _first_times(memo, key, given, lambda: function.run(arguments))
+        if memo.is_due() and _PLAIN.issuperset(map(type, nested.listed(options))):
+            return memo.prepare(Tape(given), lambda: function.run(arguments))
+        return function.run(arguments)
 
     return call
-
-
-def backward(memo: dict[Hashable, Any], tensors: Sequence[Any], needs: Hashable, run: Callable[[], Any]) -> Any:
-    """The gradients that `run` gives. `tensors` are the arrays that it reads, of which some may be None."""
-    described, given, addresses = [needs], [], []
-    for value in tensors:
-        if value is not None:
-            outline, address = describe(value) if (describe := describers.get(type(value))) else (None, 0)
-            if not address:
-                return run()
-            described.append(outline)
-            given.append(value)
-            addresses.append(address)
-    if _interceptor():
-        return run()
-    if callable(replay := memo.get(key := tuple(described))) and (results := replay(given, addresses)) is not None:
-        return results
-    return _first_times(memo, key, given, run)

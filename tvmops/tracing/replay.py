@@ -43,7 +43,7 @@ class _Framework:
     def result(self, array: Array) -> Array:
         return array
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:
+    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
         """There is no record of writes."""
 
     def record(self, call: Call, inputs: Inputs) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:

@@ -21,6 +21,7 @@ from tvmops.arrays.array import Array, Inputs, Shape
 from tvmops.arrays.context import under_tracer
 from tvmops.errors import BadValueError
 from tvmops.runtime import kernels, places
+from tvmops.runtime.places import Place
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import FUNCTIONS, Arguments, Function, Role, plain
 
@@ -80,7 +81,7 @@ class Stage:
     def result(self, array: Array) -> Array:
         return array
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:
+    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
         """The tracer knows from the operator's declaration what it writes."""
 
     def is_autocasting(self, array: Array) -> bool:

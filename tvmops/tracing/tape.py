@@ -1,65 +1,46 @@
-"""A tape: the allocations and launches that a call has made on the host, ready to be made again on other arrays.
+"""Watch a call on the host, and write its allocations and launches as a function that makes them again.
 
-It is found by watching the call, so no operator describes its own. A call gets none if it does anything that a tape
-cannot repeat: if Python looks at values, or a kernel gets an address that lies in no argument and no new array.
+So no operator describes its own. A call gets no such function if it does anything that one cannot repeat: if Python
+looks at values, or a kernel gets an address that lies in no argument and no new array. The function is straight-line
+Python, because in a small call the interpreter takes more time than the kernels.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
+import ctypes
+import functools
+import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tvmops.arrays import context
+from tvmops import nested
+from tvmops.arrays import adapters, context
 from tvmops.arrays.array import Array
 from tvmops.formats.plan import HEADER
 from tvmops.formats.spec import Form
 from tvmops.runtime import kernels, llvm, pool
 from tvmops.tracing import watching
 
+#: Up to these bytes, ctypes makes a temporary sooner than NumPy, although it clears it.
+_SMALL = 1 << 14
+_compiled = functools.lru_cache(maxsize=256)(lambda source: compile(source, "<prepared call>", "exec"))
+
 
 class NotRepeatable(Exception):
-    """The call can have no tape."""
+    """The call cannot be prepared."""
 
 
-class _Launch(NamedTuple):
-    run: Callable[[bytes], int]
-    threads: Callable[[], int]
-    frame: array.array[int]
-    #: For each address in the frame: its slot, the number of its array, and how far into that it points.
-    addresses: list[tuple[int, int, int]]
+class Tape:
+    """What a call has done while it was `running`. In the source, array n is ``a<n>`` and its address ``p<n>``."""
 
-
-class Tape(NamedTuple):
-    """Arrays are numbered: first the arguments, then the new ones."""
-
-    makers: list[Callable[[], tuple[Any, int]]]
-    launches: list[_Launch]
-
-    def play(self, addresses: list[int]) -> list[Any] | None:
-        """The owners of the new arrays, whose addresses are added to those of the arguments. None if a kernel fails."""
-        owners = []
-        for make in self.makers:
-            owner, address = make()
-            owners.append(owner)
-            addresses.append(address)
-        for run, threads, frame, places in self.launches:
-            frame = frame[:]
-            frame[1] = threads()
-            for slot, number, distance in places:
-                frame[slot] = addresses[number] + distance
-            if run(frame.tobytes()):
-                return None
-        return owners
-
-
-class Watch:
-    """What a call does while it is `running`."""
-
-    def __init__(self) -> None:
-        self._footprint = context.Footprint()
+    def __init__(self, given: Sequence[Any], kept: Sequence[Array] = ()) -> None:
+        """The function will take arrays like the `given` ones, which it checks, and then the addresses of `kept`."""
+        self._given, self._kept, self._footprint = given, kept, context.Footprint()
         self._launched: list[tuple[Form, tuple[Any, ...]]] = []
+        self._names: dict[str, Any] = {}
+        #: The ids of the arrays that are handed on, and so cannot be plain memory.
+        self._delivered: set[int] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -70,39 +51,77 @@ class Watch:
         finally:
             context.footprint.reset(token)
 
-    def position(self, owner: Any) -> int:
-        """That of a new array among the owners that a tape gives."""
-        for position, made in enumerate(self._footprint.made):
-            if made.owner is owner:
-                return position
+    def constant(self, value: Any) -> str:
+        """A name for `value` in the source."""
+        self._names[name := f"c{len(self._names)}"] = value
+        return name
+
+    def number(self, owner: Any) -> int:
+        """That of an argument or of a new array."""
+        for number, one in enumerate([*self._given, *(array.owner for array in (*self._kept, *self._footprint.made))]):
+            if one is owner:
+                return number
         raise NotRepeatable
 
-    def tape(self, arguments: Sequence[Array]) -> Tape:
-        """The tape of the call, whose array arguments these were."""
-        made = self._footprint.made
-        if self._footprint.has_read_values or not all(one.size for one in (*arguments, *made)):
+    def source_of(self, arrays: Any) -> str:
+        """An expression for arrays, which may be None or nested in tuples."""
+        if isinstance(arrays, tuple | list):
+            return f"({''.join(f'{self.source_of(one)}, ' for one in arrays)})"
+        self._delivered.update(map(id, nested.present(arrays)))
+        return "None" if arrays is None else f"a{self.number(arrays)}"
+
+    def _allocation(self, number: int, array: Array) -> str:
+        _, low, high = array.span()
+        if id(array.owner) not in self._delivered and high - low <= _SMALL:
+            make, address = ctypes.c_char * (high - low), ctypes.addressof
+        elif (own := context.libraries.get(type(array.owner))) is None:
             raise NotRepeatable
-        spans = [one.span()[1:] for one in (*arguments, *made)]
+        else:
+            make, address = own.maker(array.owner), own.address  # type: ignore[assignment]
+        return f"a{number} = {self.constant(make)}(); p{number} = {self.constant(address)}(a{number})"
+
+    def _launch(self, form: Form, slots: tuple[Any, ...], arrays: Sequence[Array]) -> str:
+        if not isinstance(slots[0], int):
+            raise NotRepeatable
+        kernel: Any = kernels.usual(form, llvm.CPU)
+        kernel = kernel.chosen(slots) if hasattr(kernel, "chosen") else kernel
+        varying = {HEADER.index("threads"): f"{self.constant(kernel.threads)}()"}
+        for slot, (letter, value) in enumerate(zip(form.entry.slots().values(), slots, strict=True), len(HEADER)):
+            if letter == "Q" and value:
+                # An address in two arguments at once could belong to either of them in a later call.
+                numbers = [number for number, one in enumerate(arrays) if one.span()[1] <= value < one.span()[2]]
+                if len(numbers) != 1 or not isinstance(start := arrays[numbers[0]].start, int):
+                    raise NotRepeatable
+                varying[slot] = f"p{numbers[0]}" + f" + {self.constant(value - start)}" * (value != start)
+        frame, layout, parts, done = kernel.frame(*slots), "=", [], 0
+        for slot, text in varying.items():
+            layout, parts = f"{layout}{8 * slot - done}sQ", [*parts, self.constant(frame[done : 8 * slot]), text]
+            done = 8 * slot + 8
+        pack = self.constant(struct.Struct(f"{layout}{len(frame) - done}s").pack)
+        return f"if {self.constant(kernel.run)}({pack}({', '.join(parts)}, {self.constant(frame[done:])})): return None"
+
+    def function(self, result: str) -> Callable[..., Any]:
+        """It gives the expression `result`, or None where the call must go the long way after all."""
+        library, *others = {context.libraries.get(type(one)) for one in self._given} or (None,)
+        arrays = [*(adapters.wrap("", "", one) for one in self._given), *self._kept, *self._footprint.made]
+        if library is None or others or self._footprint.has_read_values or not all(one.size for one in arrays):
+            raise NotRepeatable
         # A large call gains nothing, and must take its results from the pool and free its temporaries early.
-        if max(high - low for low, high in spans) >= pool.SMALLEST:
+        if any(one.start is None or one.span()[2] - one.span()[1] >= pool.SMALLEST for one in arrays):
             raise NotRepeatable
-        starts = [one.start for one in (*arguments, *made)]
-        makers = [one.framework.maker(one) for one in made]  # type: ignore[attr-defined]
-        return Tape(makers, [_launch(form, slots, starts, spans) for form, slots in self._launched])
-
-
-def _launch(form: Form, slots: tuple[Any, ...], starts: list[Any], spans: list[tuple[int, int]]) -> _Launch:
-    if not isinstance(slots[0], int):
-        raise NotRepeatable
-    kernel = kernels.usual(form, llvm.CPU)
-    kernel = kernel.chosen(slots) if hasattr(kernel, "chosen") else kernel
-    assert isinstance(kernel, llvm.HostKernel)
-    addresses = []
-    for slot, (letter, value) in enumerate(zip(form.entry.slots().values(), slots, strict=True), len(HEADER)):
-        if letter == "Q" and value:
-            # An address in two arguments at once could belong to either of them in a later call.
-            numbers = [number for number, (low, high) in enumerate(spans) if low <= value < high]
-            if len(numbers) != 1:
-                raise NotRepeatable
-            addresses.append((slot, numbers[0], value - starts[numbers[0]]))
-    return _Launch(kernel.run, kernel.threads, array.array("Q", kernel.frame(*slots)), addresses)
+        count, first_new = len(self._given), len(self._given) + len(self._kept)
+        given, address, is_missing = (
+            [f"a{n}" for n in range(count)],
+            *map(self.constant, (library.address, library.is_missing)),
+        )
+        lines = [f"if not {self.constant(library.guard(self._given))}({', '.join(given)}): return None"]
+        for number, one in enumerate(self._given):
+            is_odd = (
+                f"p{number} % {one.dtype.itemsize} or p{number} < {context.LOW_ADDRESS} and {is_missing}(a{number})"
+            )
+            lines += [f"p{number} = {address}(a{number})", f"if {is_odd}: return None"]
+        lines += [self._allocation(number, arrays[number]) for number in range(first_new, len(arrays))]
+        lines += [self._launch(form, slots, arrays) for form, slots in self._launched]
+        parameters = ", ".join([*given, *(f"p{number}" for number in range(count, first_new))])
+        exec(_compiled("\n    ".join([f"def replay({parameters}):", *lines, f"return {result}"])), self._names)
+        return self._names.pop("replay")  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvmops.lang.field import Field, fma, where
 from tvmops.lang.graph import Axes, Graph, Map, Reduce, Step, position
-from tvmops.lang.vector_math import FORMATS, choose, exp_of_minus, scaled, times
+from tvmops.lang.vector_math import exp_of_minus, masked, scaled, times
 from tvmops.ops.families.loss_steps import is_ignored, reciprocal
 from tvmops.ops.families.softmax_steps import Labelled, Rows, Softmax, Statistics, Terms, gradient_of
 
@@ -23,9 +23,7 @@ def _even_share(graph: Graph) -> Field:
 
 def _share_of(share: Field, weight: Field) -> Field:
     """Without a share there is no term, whatever the class weighs: one over the count of an absent class is inf."""
-    # The weight's bits are masked, because `where` with one condition for a whole row is slow on AVX2.
-    signed = FORMATS[weight.dtype].signed
-    return share * (weight.view(signed) & choose(share.equals(0), 0, -1, signed)).view(weight.dtype)
+    return share * masked(weight, share.equals(0))
 
 
 def _smoothing_target(graph: Graph, axes: Axes, label: Field) -> Field:

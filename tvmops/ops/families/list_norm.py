@@ -13,7 +13,8 @@ from tvmops.formats.spec import Kind, params
 from tvmops.lang.graph import Graph, Pieces, Reduce, Step
 from tvmops.ops.declaration import Takes
 from tvmops.ops.families import norms, tables
-from tvmops.runtime.places import Address, moved
+from tvmops.ops.families.known_lists import Lookup
+from tvmops.runtime.places import HOST, Address, moved
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import Role
 
@@ -52,8 +53,16 @@ def _names(count: int) -> tuple[str, ...]:
 class ListNorm(Call):
     """The norms of the arrays, or of their pieces, meet on their device."""
 
+    #: For a list that is known: its tables, and the user's arrays. Only the first of them is then among the inputs.
+    known: tuple[tables.Tabled, list[Any]] | None = None
+    _lookup: Lookup | None = None
+
     def checked(self, arrays: list[Any], p: float) -> list[Array]:
         """The inputs."""
+        lookup = Lookup(arrays, self.is_in_place) if self.target is None else None
+        if lookup and (found := lookup.find()):
+            self.p, self.inputs, self.place, self.dtype, self.known = p, _names(1), HOST, found[1], (found[0], arrays)
+            return [adapters.wrap(self.name, self.inputs[0], arrays[0])]
         name, self.p, self.differentiable, self.inputs = self.name, p, len(arrays), _names(len(arrays))
         given = [validate.floats(name, key, value) for key, value in zip(self.inputs, arrays, strict=True)]
         if p < 0 and not any(array.size for array in given):
@@ -64,10 +73,23 @@ class ListNorm(Call):
         self.locate("arrays[0]", first)
         if widest is not first:
             validate.place(name, self.place.device.target, self.inputs[given.index(widest)], widest)
+        # A call that autograd keeps must not hold its arrays.
+        self._lookup = lookup if self.place is HOST and not any(array.tracked for array in given) else None
         return given
+
+    def tabled(self, arrays: Inputs) -> tables.Tabled:
+        """The tables of inputs that are `here`, once all checks have passed."""
+        if self.known:
+            return self.known[0]
+        found = tables.Tabled(self.place, arrays)
+        if self._lookup:
+            self._lookup.learn(arrays, found, self.dtype)
+        return found
 
     def result(self, arrays: Inputs, out: Any) -> Output:
         """Where the norm of arrays that are `here` goes."""
+        if self.known and out is not None:
+            arrays = [adapters.wrap(self.name, "arrays", one) for one in self.known[1]]
         like = arrays[0] if arrays else device.take(self.place, _NOTHING)
         return Output(self.name, like, (), self.dtype, out, arrays)
 

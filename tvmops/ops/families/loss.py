@@ -177,9 +177,12 @@ class Loss(EarlyGradients):
                 return (self._gradient(grad_output, saved()),)
             # The forward pass has kept nothing. Made again, it leads to the same bits as if it had.
             self.forward(saved(), None, True)
-        divisor = self.assumed_divisor and ctypes.c_double.from_address(self.residuals[-1].address).value  # type: ignore[arg-type]
-        correction = self.assumed_divisor / divisor if self.assumed_divisor and divisor else 1.0
-        return self.scale_early(grad_output, saved, needs, correction)
+        return self.scale_early(grad_output, saved, needs)
+
+    def correction(self, residuals: Sequence[Any]) -> float:
+        if self.assumed_divisor and (divisor := ctypes.c_double.from_address(residuals[-1]).value):
+            return self.assumed_divisor / divisor
+        return 1.0
 
     def gradient(self, inputs: Inputs, out: Any, grad_output: Any) -> Any:
         upstream = validate.grad_output(self.name, grad_output, () if self.reduced else self.loss_shape)

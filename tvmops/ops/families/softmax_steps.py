@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tvmops.lang import elementary
 from tvmops.lang.field import Axis, Field, where
 from tvmops.lang.graph import Axes, Graph, Map, Reduce, Step, position, total
-from tvmops.lang.vector_math import choose, exp_of_minus, log1p, log2, scaled
+from tvmops.lang.vector_math import choose, exp_of_minus, log1p, log2, masked, scaled
 from tvmops.ops.families.loss_steps import divisor_of, is_ignored, reciprocal, reduced_results, refusal
 
 #: Adding this changes no number, not even -0, so a term that may be left out becomes one masked addition.
@@ -123,7 +123,7 @@ def look_at_labels(graph: Graph, rows: Axes, stores: dict[str, Field], count: Fi
 def gradient_of(slope: Field, upstream: Field, skipped: Field) -> Field:
     """An element's gradient. A slope of 0 gives 0, and so does an infinite one with an upstream gradient of 0."""
     vanishing = choose(upstream.equals(0), math.inf, 0, slope.dtype)
-    return where(skipped | abs(slope).equals(vanishing), 0, upstream * slope)
+    return masked(where(abs(slope).equals(vanishing), 0, upstream * slope), skipped)
 
 
 def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:

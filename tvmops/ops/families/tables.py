@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import array
+import collections
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tvmops import dtypes
 from tvmops.arrays import device
-from tvmops.arrays.array import Array, Slots
+from tvmops.arrays.array import Array, Slots, address_of
 from tvmops.arrays.strides import one_stride
 from tvmops.formats.spec import Entry, Form, Kernel, Kind, Param, params, sizes
 from tvmops.lang.graph import MOST_ARGUMENT_ARRAYS, PIECE, Graph, Step
@@ -46,17 +49,15 @@ class Table(NamedTuple):
     pieces: int
     #: What the slots of its entries begin with.
     slots: Slots
-    #: It holds the memory that they point to.
-    owner: Any = None
+    #: On the host: the memory that the last slot points to.
+    rows: Any = None
 
 
-def _on_host(dtype: str, arrays: Sequence[Array], strides: Sequence[int]) -> Iterator[Table]:
-    rows, pieces, total = array.array("q"), 0, 0
-    for one, stride in zip(arrays, strides, strict=True):
-        size = math.prod(one.shape)
-        rows.extend((one.start, size, stride, pieces))  # type: ignore[arg-type]
-        pieces, total = pieces + (size + PIECE - 1) // PIECE, total + size
-    yield Table(dtype, pieces, (total, pieces, len(arrays), rows.buffer_info()[0]), rows)
+def _on_host(dtype: str, arrays: Sequence[Array], strides: Sequence[int]) -> list[Table]:
+    rows = np.array([(one.start, math.prod(one.shape), stride, 0) for one, stride in zip(arrays, strides, strict=True)])
+    ends = np.cumsum((rows[:, 1] + (PIECE - 1)) // PIECE)
+    rows[1:, 3] = ends[:-1]
+    return [Table(dtype, int(ends[-1]), (int(rows[:, 1].sum()), int(ends[-1]), len(rows), address_of(rows)), rows)]
 
 
 def _on_device(dtype: str, arrays: Sequence[Array], _: Sequence[int]) -> Iterator[Table]:
@@ -64,52 +65,67 @@ def _on_device(dtype: str, arrays: Sequence[Array], _: Sequence[int]) -> Iterato
         some = arrays[first : first + MOST_ARGUMENT_ARRAYS]
         listed = [slot for one in some for slot in (one.in_any_order(), one.size)]
         pieces, padding = sum(math.ceil(one.size / PIECE) for one in some), [0] * (len(_IN_ARGUMENTS) - len(listed))
-        yield Table(dtype, pieces, (sum(listed[1::2]), pieces, *listed, *padding))  # type: ignore[arg-type]
+        yield Table(dtype, pieces, (sum(one.size for one in some), pieces, *listed, *padding))
+
+
+def _stride(one: Array) -> int:
+    """The elements from each of its elements to the next, in some order. 0 if a table cannot hold it."""
+    if one.start is None or one.order():
+        return int(one.start is not None)
+    stride, rest = divmod(one_stride(one.shape, one.strides), dtypes.ITEMSIZE[one.dtype])
+    return stride if one.place is HOST and not rest else 0
 
 
 class Tabled:
     """The arrays of a list that have elements and are in `place`: in tables, or else for a launch of their own."""
 
     def __init__(self, place: Place, arrays: Sequence[Array]) -> None:
-        self._place, self._apart = place, list[Array]()
-        self._by_type: dict[str, tuple[list[Array], list[int]]] = {}
+        held, self._place = list(arrays), place
         #: Those whose layout or memory a table cannot hold, each with the copy that it holds instead.
         self.copies: list[tuple[Array, Array]] = []
-        is_alone = len(arrays) == 1
-        for one in arrays:
-            if not (size := math.prod(one.shape)):
+        #: Positions in the list: of those that are in no table, and of the others by their type.
+        self._apart, self._by_type, strides = list[int](), collections.defaultdict[str, list[int]](list), {}
+        for at, one in enumerate(arrays):
+            size, strides[at] = math.prod(one.shape), 1 if one.address is not None else _stride(one)
+            if len(arrays) == 1 or not size or (size >= _LARGE and (place is HOST or not strides[at])):
+                self._apart += [at] * bool(size)
                 continue
-            stride = 1 if one.address is not None else self._stride(one)
-            if is_alone or (size >= _LARGE and (place is HOST or not stride)):
-                self._apart.append(one)
-            else:
-                if not stride:
-                    self.copies.append((one, device.copy(one)))
-                    one, stride = self.copies[-1][1], 1
-                alike, strides = self._by_type.get(one.dtype) or self._by_type.setdefault(one.dtype, ([], []))
-                alike.append(one)
-                strides.append(stride)
-        make = _on_host if place is HOST else _on_device
-        self._tables = {dtype: list(make(dtype, *alike)) for dtype, alike in self._by_type.items()}
+            if not strides[at]:
+                held[at], strides[at] = device.copy(one), 1
+                self.copies.append((one, held[at]))
+            self._by_type[one.dtype].append(at)
+        make, self._array = _on_host if place is HOST else _on_device, held.__getitem__
+        self._tables = {
+            dtype: list(make(dtype, [held[at] for at in alike], [strides[at] for at in alike]))
+            for dtype, alike in self._by_type.items()
+        }
 
-    def _stride(self, one: Array) -> int:
-        """The elements from each of its elements to the next, in some order. 0 if a table cannot hold it."""
-        if one.start is None:
-            return 0
-        if one.order():
-            return 1
-        stride, rest = divmod(one_stride(one.shape, one.strides), dtypes.ITEMSIZE[one.dtype])
-        return stride if self._place is HOST and not rest else 0
+    def without_arrays(self) -> Tabled:
+        """One that keeps no array alive, and is of no use until it is `moved`."""
+        other = copy.copy(self)
+        del other._array
+        return other
+
+    def moved(self, starts: Any, array: Callable[[int], Array]) -> Tabled:
+        """On the host: the same for such arrays at other addresses. `array` gives one by its position."""
+        other = copy.copy(self)
+        other._array, other._tables = array, {}  # type: ignore[assignment]
+        for dtype, (table,) in self._tables.items():
+            rows = table.rows.copy()
+            rows[:, 0] = starts if len(rows) == len(starts) else starts[self._by_type[dtype]]
+            other._tables[dtype] = [Table(dtype, table.pieces, (*table.slots[:-1], address_of(rows)), rows)]
+        return other
 
     def launches(
         self, pair: tuple[Entry, Entry], kind_of: Callable[[str], tuple[str, str]]
     ) -> tuple[list[tuple[Kernel, Table]], list[Array]]:
         """Each table with its kernel, and the other arrays. `kind_of` gives a type's precision and variant."""
         found, apart = [], list(self._apart)
-        for dtype, (alike, _) in self._by_type.items():
-            form = Form(pair[self._place is not HOST], dtype, *kind_of(dtype))
-            if kernel := older_bundles.optional(self._place, form):
+        for dtype, alike in self._by_type.items():
+            if kernel := older_bundles.optional(
+                self._place, Form(pair[self._place is not HOST], dtype, *kind_of(dtype))
+            ):
                 found += [(kernel, table) for table in self._tables[dtype]]
             else:
                 apart += alike
-        return found, apart
+        return found, [*map(self._array, sorted(apart))]
