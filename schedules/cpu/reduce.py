@@ -8,13 +8,14 @@ The cuts depend on the shape alone, so results have the same bits on any number 
 from __future__ import annotations
 
 import functools
+import operator
 from typing import NamedTuple
 
 from tvm import tirx
 
 from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
-from tvmops.lang.graph import PIECE, Reduce
+from tvmops.lang.graph import FOLD, LONGEST_FOLDED, PIECE, Reduce
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, first_lanes, zeros
@@ -64,12 +65,16 @@ def _cut(program: Program, step: Reduce, is_staged: bool) -> _Cuts:
     inners = program.derive("inners", inner.at_most(capacity).at_least(1))
     outers = program.derive("outers", (work // (length.at_least(1) * inners)).at_most(Count(capacity) // inners))
     outers = program.derive("outers", (inner > capacity).pick(1, outers.at_least(1)))
+    if step.folds:
+        folds = functools.reduce(operator.or_, map(Count, step.folds.values()))
+        outers = program.derive("outers", folds.pick((outers // FOLD).at_least(1) * FOLD, outers))
     # An empty axis leaves nothing to write, however long the others are, unless there are results.
     tiles = outer.pieces(outers) * inner.pieces(inners)
     tiles = program.derive("tiles", tiles if passes.result_stores(step) else length.pick(tiles, 0))
     writes = len(passes.result_stores(step)) < len(step.stores)
     wanted = Count(_ENOUGH_WRITING_TASKS if writes else _ENOUGH_TASKS).pieces(tiles.at_least(1))
     chunk = length.pieces(wanted).at_least(work // inners).rounded_up(_SHORTEST_CHUNK).at_least(_SHORTEST_CHUNK)
+    chunk = folds.pick(LONGEST_FOLDED, chunk) if step.folds else chunk
     chunk = program.derive("chunk", chunk.at_most(LONGEST_STAGED) if is_staged else chunk)
     return _Cuts(outers, inners, tiles, chunk, program.derive("chunks", length.pieces(chunk).at_least(1)))
 
@@ -160,7 +165,7 @@ class _Template:
                 for field, memory in given.items():
                     memory.store(at, to_memory(values[field]))
             looks_ahead = any(work is other for other in [one for one in self.passes if one.needed is None][1:2])
-            Sweep(f, self.step.axes, work, tile, given, found, operands, looks_ahead).write()
+            Sweep(f, self.step, work, tile, given, found, operands, looks_ahead).write()
             for field, memory in found.items():
                 partial = totals[field].from_element(tile.chunk * f.slot(self.results))
                 with f.when(is_chunk), f.loop(0, count, lanes) as at:

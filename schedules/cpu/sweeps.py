@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.lang.field import Field
-from tvmops.lang.graph import Axes
-from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient, remainder
+from tvmops.lang.graph import FOLD, Axes, Reduce
+from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient, remainder, type_of
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, shuffle, spread, zeros
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block
@@ -39,7 +39,7 @@ class Sweep:
     def __init__(
         self,
         f: Kernel,
-        axes: Axes,
+        step: Reduce,
         work: Pass,
         tile: Tile,
         given: dict[Field, Memory],
@@ -49,8 +49,8 @@ class Sweep:
     ) -> None:
         self.f, self.stores, self.tile, self.given, self.found = f, work.stores, tile, given, found
         self.lanes, self.wide = f.program.lanes, f.program.lanes * f.program.knobs["reduce_vectors"]
-        outer, self.length, self.inner = extents(f, axes)
-        self.has_inner = len(axes) == 3
+        outer, self.length, self.inner = extents(f, step.axes)
+        self.has_inner, self.folds = len(step.axes) == 3, step.folds
         self.size = f.let(outer * self.length * self.inner)
         #: Elements from the tile's start to the array's end. A vector may read past its row, but not past this.
         self.readable = f.let(self.size - tile.first_element)
@@ -145,6 +145,26 @@ class Sweep:
                 )
         return streamed, head
 
+    def _store(
+        self, values: Vectors, result: Expr, at: Expr, count: Expr | None, streamed: dict[str, Expr] | None = None
+    ) -> None:
+        """Write a vector of the tile's row `result`."""
+        f, position = self.f, self.tile.first_element + at
+        foldable = {name: values[field] for name, field in self.stores.items() if name in self.folds}
+        plain = {name: field for name, field in self.stores.items() if name not in foldable}
+        f.store_results(plain, values, position, count, streamed)
+        for name, value in foldable.items():
+            with f.when(f.slot(self.folds[name]) == 0):
+                f.store_results({name: self.stores[name]}, values, position, count, streamed)
+            with f.otherwise(), f.when(f.wanted(name)):
+                row, total = self.tile.first_result + result, f.cell(value)
+                memory = f.array(name, self.stores[name].dtype).from_element(
+                    (quotient(row, FOLD) - result) * self.length
+                )
+                with f.when(remainder(row, FOLD) > 0):
+                    total.set(memory.load(at, type_of(value)[1], count) + value)
+                memory.store(at, total.value, count)
+
     def _ends(self, result: Expr, origin: Expr, start: Expr, stop: Expr) -> dict[Field, Cell]:
         """At most a run of single vectors, of which the last may be partial."""
         f, lanes = self.f, self.lanes
@@ -156,7 +176,7 @@ class Sweep:
             for field, run in runs.items():
                 combined = COMBINE[kind_of(field)](run.value, values[field.inputs[0]])
                 run.set(tirx.Select(first_lanes(stop - at, lanes), combined, run.value))
-            f.store_results(self.stores, values, self.tile.first_element + at, stop - at)
+            self._store(values, result, at, stop - at)
         return runs
 
     def _along(self) -> None:
@@ -181,7 +201,7 @@ class Sweep:
                     self._prefetch(at, wide)
                     values = self._values(wide, lambda memory: memory.load(at, wide), known, at - origin, True)
                     self._add(runs, values)
-                    f.store_results(self.stores, values, self.tile.first_element + at, None, streamed)
+                    self._store(values, result, at, None, streamed)
                 for field, run in runs.items():
                     combine, total = COMBINE[kind_of(field)], totals[field]
                     total.set(combine(total.value, convert(f.fold(run.value, combine, lanes), field.dtype)))

@@ -23,7 +23,7 @@ from tvmops.ops.families import formula_shapes
 from tvmops.ops.families.definition import Definition
 
 #: The rows and their length in the cases. They reach the loops for short and long rows, and those that cut a row.
-_SHAPES = (((37,), 91), ((3, 5), 7), ((2,), 70_001), ((301,), 3), ((9,), 1100))
+_SHAPES = (((37,), 91), ((3, 5), 7), ((2,), 70_001), ((301,), 3), ((259,), 300))
 _BENCHMARK = (4096, 1024)
 
 

@@ -13,6 +13,8 @@ from tvmops.lang.storage import decode, encode, stored_as
 Axes: TypeAlias = tuple[Axis, ...]
 #: For `Pieces`: the elements in a whole piece, and the int64 columns of a table in memory. A stride is in elements.
 PIECE, TABLE_COLUMNS = 32768, ("address", "size", "stride", "first_piece")
+#: For `Reduce.folds`.
+FOLD, LONGEST_FOLDED = 16, 16384
 #: The arrays of a table in a kernel's arguments. Every OpenCL device has room for 1,024 bytes of those.
 MOST_ARGUMENT_ARRAYS = 32
 
@@ -162,6 +164,9 @@ class Reduce:
     axes: Axes
     stores: dict[str, Field]
     flush_subnormals: bool = False
+    #: For some stores over rows: an integer parameter. Where that is not 0, each `FOLD` rows are added up and stored as
+    #: one. Only a CPU does so, and only for rows of at most `LONGEST_FOLDED` elements.
+    folds: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

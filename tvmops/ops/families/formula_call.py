@@ -12,14 +12,18 @@ from tvmops.arrays.array import Array, Inputs, Shape, Slots, constant
 from tvmops.arrays.context import under_tracer
 from tvmops.arrays.output import Output, needs_and_outs
 from tvmops.formats.spec import Entry
+from tvmops.lang.graph import FOLD, LONGEST_FOLDED
 from tvmops.ops.declaration import Operand, Single
 from tvmops.ops.families import formula_shapes
 from tvmops.ops.families.early import EarlyGradients
 from tvmops.ops.families.formula_kernels import Kernels, variant
 from tvmops.ops.families.loss import Reduction
 from tvmops.ops.families.norms import views
-from tvmops.runtime.places import Address
+from tvmops.runtime.places import HOST, Address
 from tvmops.tracing.call import Saved
+
+#: Folded rows go to one task together, so fewer than this would leave cores idle.
+_FEWEST_FOLDED = 16 * FOLD
 
 
 def _is_float(value: Any) -> bool:
@@ -29,13 +33,20 @@ def _is_float(value: Any) -> bool:
 class _Gradient:
     """The gradient of one array. If that was broadcast or has another type, the kernel writes terms for a sum."""
 
-    def __init__(self, call: FormulaCall, like: Array, of: Array, full: Shape, out: Any, inputs: Inputs) -> None:
-        self._call, self._full, self._terms = call, full, None
-        self.result = Output(call.name, like, of.shape, of.dtype, out, inputs)
+    def __init__(
+        self, call: FormulaCall, like: Array, of: Array, full: Shape, out: Any, inputs: Inputs, may_fold: bool = False
+    ) -> None:
+        self.result, self._call, self._terms = Output(call.name, like, of.shape, of.dtype, out, inputs), call, None
+        rows, length = call.shapes.sizes[:2] if may_fold else (0, 0)
+        is_shared = of.shape[-1:] == (length,) and of.size == length <= LONGEST_FOLDED
+        #: Whether the kernel adds up some rows itself, which leaves fewer terms to store and to read.
+        self.folds = is_shared and rows >= _FEWEST_FOLDED and call.place is HOST
+        self._full = (math.ceil(rows / FOLD), *[1] * (len(full) - 2), length) if self.folds else full
         self.slots: tuple[Address, Address] = self.result.address, 0
         if of.size != math.prod(full) or of.dtype != call.dtype:
-            self._terms = device.scratch(call.place, full, call.precision)
-            self.slots = (0, self._terms.contiguous())[:: 1 if call.dtype in dtypes.HALVES else -1]  # type: ignore[assignment]
+            self._terms = device.scratch(call.place, self._full, call.precision)
+            terms = self._terms.contiguous()
+            self.slots = (0, terms) if call.dtype in dtypes.HALVES else (terms, 0)
 
     def finish(self) -> Output:
         """Once the kernel has run: the sums over one run of adjacent axes after another."""
@@ -117,10 +128,17 @@ class FormulaCall(EarlyGradients):
     ) -> list[Output | None]:
         """Launch an entry that has gradients after these `slots`. `read` is what else it reads."""
         like, found = inputs[self.first], list[_Gradient | None]()
-        for value, full, needed, out in zip(inputs, self.shapes.full, needs, outs or [None] * len(needs), strict=False):
-            found.append(_Gradient(self, like, value, full, out, (*inputs, *read)) if needed else None)
+        for at, (value, full, needed) in enumerate(zip(inputs, self.shapes.full, needs, strict=False)):
+            out, may_fold = outs[at] if outs else None, at in self.kernels.folded
+            found.append(_Gradient(self, like, value, full, out, (*inputs, *read), may_fold) if needed else None)
             slots += () if value is None else found[-1].slots if found[-1] else (0, 0)
-        self.launch(entry, variant(needs), inputs, *slots)
+        self.launch(
+            entry,
+            variant(needs),
+            inputs,
+            *slots,
+            *(bool((one := found[at]) and one.folds) for at in self.kernels.folded),
+        )
         return [one and one.finish() for one in found]
 
     def _from_upstream(

@@ -66,12 +66,20 @@ class Kernels:
         )
         results = params(Kind.ARRAY, "losses reduced" if is_loss else "result")
         gradients = [Param(f"{form}_{one}", Kind.ARRAY) for one in present for form in ("d", "wide")]
+        #: After the gradients' slots, each of these arrays has one that asks for its rows to be folded.
+        self.folded = formula_steps.may_fold(formula)
+        gradients += [Param(f"fold_{slots.arrays[at]}", Kind.INTEGER) for at in self.folded]
         first = [at == self.has_gradient.index(True) for at in range(len(arrays))]
         variants = tuple(dict.fromkeys(map(variant, (first, self.has_gradient))))
 
         def domain(_: str, chosen: str) -> Domain:
             left_out = [one for one, digit in zip(slots.arrays, chosen, strict=True) if digit == "0" and one in present]
-            return {f"{form}_{one}": ((0, 0),) for one in left_out for form in ("d", "wide")}
+            # C's arrays have the shapes that the header gives, so their rows are not folded.
+            zeros = [
+                *(f"{form}_{one}" for one in left_out for form in ("d", "wide")),
+                *(f"fold_{slots.arrays[at]}" for at in self.folded),
+            ]
+            return dict.fromkeys(zeros, ((0, 0),))
 
         def entry(step: str, *last: Param) -> Entry:
             compute = functools.partial(formula_steps.steps, formula, slots, is_loss, step)

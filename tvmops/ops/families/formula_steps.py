@@ -25,6 +25,11 @@ class Slots(NamedTuple):
     numbers: dict[str, str]
 
 
+def may_fold(formula: Formula) -> list[int]:
+    """The arrays that are likely to be the same in all rows, such as a norm's weight: see `Reduce.folds`."""
+    return formula.whole_rows[1:] if formula.is_rowwise else []
+
+
 class _Kernel:
     def __init__(self, formula: Formula, slots: Slots, graph: Graph, upstream: str) -> None:
         self.formula, self.slots, self.graph, self._upstream = formula, slots, graph, upstream
@@ -36,6 +41,7 @@ class _Kernel:
         self._cells: dict[int, dict[str, Field]] = {}
         self._own_axes = {at: (self.axes[0], *graph.axes(f"width_{slots.arrays[at]}")) for at in formula.by_columns}
         self._later: list[Step] = []
+        self._folds: dict[str, str] = {}
         self._operand = functools.cache(graph.operand)
 
     def over(self, extent: Extent | None) -> Axes:
@@ -75,7 +81,10 @@ class _Kernel:
 
     def add_gradient(self, at: int, gradient: Value) -> None:
         if at not in self._own_axes:
-            self.stores |= self._gradient_stores(at, self.lower(gradient).over(self.over(self.formula.arrays[at])))
+            stores = self._gradient_stores(at, self.lower(gradient).over(self.over(self.formula.arrays[at])))
+            self.stores |= stores
+            if at in may_fold(self.formula):
+                self._folds[list(stores)[-1]] = f"fold_{self.slots.arrays[at]}"
             return
         # The array has its own width, so a later step spreads the rows' values over its columns.
         axes, kept = self._own_axes[at], {}
@@ -95,7 +104,7 @@ class _Kernel:
         along = {name: field for name, field in self.stores.items() if reduces or field.axes == self.axes}
         by_row = {name: field for name, field in self.stores.items() if name not in along}
         main = (
-            [Reduce(self.axes, along, True)] * bool(along),
+            [Reduce(self.axes, along, True, self._folds)] * bool(along),
             [Map(self.axes[:1], by_row, flush_subnormals=True)] * bool(by_row),
         )
         return [*first, *main[0], *main[1], *self._later]
