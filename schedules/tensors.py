@@ -67,6 +67,11 @@ def _entry(field: Field, entries: Any, indices: dict[Axis, Any]) -> Any:
     return tirx.if_then_else(_at(inside, indices), entries(_at(index, indices)), default)
 
 
+def _name(field: Field) -> str:
+    assert field.source
+    return f"{'wants_' * (field.source.kind == 'wanted')}{field.source.name or 'input'}".replace(" ", "_")
+
+
 def _tensor(field: Field) -> Any:
     shape, source = tuple(map(extent, field.axes)), field.source
     element: Callable[[dict[Axis, Any]], Any]
@@ -75,23 +80,19 @@ def _tensor(field: Field) -> Any:
     elif source.kind == "index":
         return te.compute(shape, lambda *indices: tirx.Cast("int32", *indices), "position")
     elif source.kind == "table":
-        entries = te.placeholder((tirx.Var(source.length, "int64"),), field.dtype, source.name)
+        entries = te.placeholder((tirx.Var(source.length, "int64"),), field.dtype, _name(field))
         element = functools.partial(_entry, field, entries)
     elif field.inputs:
         element = functools.partial(_reduction, field)
     else:
-        return te.placeholder(shape, field.dtype, f"{'wants_' * (source.kind == 'wanted')}{source.name or 'input'}")
+        return te.placeholder(shape, field.dtype, _name(field))
     return te.compute(shape, lambda *indices: element(dict(zip(field.axes, indices, strict=True))))
 
 
 def given(field: Field) -> Any:
     """The placeholder behind a field that a kernel is given. For a table, that holds its entries."""
-    inputs = [of(field), *getattr(field.tensor.op, "input_tensors", ())]
-    return next(
-        one
-        for one in inputs
-        if isinstance(one.op, te.PlaceholderOp) and (one is inputs[0] or one.op.name == field.source.name)
-    )  # type: ignore[union-attr]
+    tensor = of(field)
+    return next(one for one in (tensor, *getattr(tensor.op, "input_tensors", ())) if one.op.name == _name(field))
 
 
 def of(field: Field) -> Any:

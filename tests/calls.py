@@ -44,7 +44,7 @@ def bits(results):
     return [values.tobytes() for values in listed(results) if values is not None]
 
 
-def cases(random, rows, columns, dtype="float32", rare=False):
+def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
     """Pairs of an operator and a `Case`. With the `rare` ones they reach every kernel, and else a few of each."""
     turn = rows + columns
 
@@ -52,7 +52,7 @@ def cases(random, rows, columns, dtype="float32", rare=False):
         return stored(random.standard_normal(shape, np.float32), dtype)
 
     def weights(*shape):
-        return stored(random.uniform(1, 3, shape), dtypes.ALL[turn % len(dtypes.ALL)])
+        return stored(random.uniform(1, 3, shape), weight_type or dtypes.ALL[turn % len(dtypes.ALL)])
 
     def classes(count, length):
         kind = dtypes.INTEGERS[turn % len(dtypes.INTEGERS)]

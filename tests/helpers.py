@@ -18,6 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 import tvmops
+from calls import calls_of, cases
 from tvmops import dtypes, ops
 from tvmops.arrays import device, ndarray
 from tvmops.arrays.output import Output
@@ -161,32 +162,10 @@ def knob_choices(declared, turn):
 
 
 def every_function(random, rows=37, columns=91):
-    """A call of each public function: ``(function, arguments, options)``."""
-    x, z, up = normal(random, rows, columns), random.random((rows, columns), np.float32), normal(random, rows, columns)
-    y, classes = normal(random, columns, columns), random.integers(0, columns + 1, rows)
-    weights = {"sample_weight": random.random((rows, columns), np.float32)}
-    return [
-        (focal, (x, classes), {"weight": z[0], **weights}),
-        (focal, (x, z), {"reduction": "mean"}),
-        (tvmops.sigmoid_focal_loss_grad, (up, x, classes), {"sample_weight": z[:, 0].copy()}),
-        (tvmops.sigmoid_focal_loss_and_grad, (x, classes), {"reduction": "sum"}),
-        (entropy, (x, z), {"pos_weight": z[0], **weights}),
-        (tvmops.sigmoid_cross_entropy_with_logits_grad, (up, x, z), {}),
-        (tvmops.sigmoid_cross_entropy_with_logits_and_grad, (x, z), {"reduction": "mean"}),
-        (tvmops.label_smooth, (z, z[0]), {}),
-        (tvmops.label_smooth_grad, (up,), {}),
-        (tvmops.p_norm, (x,), {}),
-        (tvmops.p_norm, (x,), {"axis": 0}),
-        (tvmops.p_norm, (x,), {"axis": 1}),
-        (tvmops.p_norm_grad, (up[:, 0].copy(), x), {"axis": 1}),
-        (tvmops.mul, (x, y), {}),
-        (tvmops.mul_grad, (up, x, y), {}),
-        (tvmops.softmax_cross_entropy, (x, z), {"axis": 0, "weight": z[:, 0].copy()}),
-        (tvmops.softmax_cross_entropy_and_grad, (x, classes % columns), {"label_smoothing": 0.1, "reduction": "mean"}),
-        (tvmops.softmax_focal_loss_grad, (up[:, 0].copy(), x, classes % columns), {"weight": z[0]}),
-        (tvmops.normalize, (x,), {}),
-        (tvmops.normalize_grad, (up, x), {"axis": 0}),
-    ]
+    """Those of `every_call` whose arguments and results are all plain arrays. The weights are float32."""
+    named = cases(random, rows, columns, weight_type="float32")
+    calls = [call for name, case in named if name != "linear_cross_entropy" for call in calls_of(random, name, case)]
+    return [call for call in calls if all(getattr(one, "ndim", 0) for one in call.arguments)]
 
 
 def call_with(convert, function, arguments, options):

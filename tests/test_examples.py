@@ -22,7 +22,11 @@ def test_docstring_example(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("operators", "accuracy", "migration", "frameworks", "gpu"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("operators", "own-operators", "accuracy", "migration", "frameworks", "gpu")),
+    ],
 )
 def test_manual_examples(page):
     if "frameworks" in page:

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import runpy
 import shutil
 import subprocess
 import sys
@@ -67,6 +68,10 @@ def test_the_public_names_are_the_operators():
     assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions}
 
 
+def test_the_stub_is_current():
+    assert (PACKAGE / "__init__.pyi").read_text() == runpy.run_path(str(ROOT / "tools" / "write_stub.py"))["stub"]()
+
+
 def test_a_program_without_bfloat16_never_imports_ml_dtypes():
     python("import sys, tvmops; assert 'ml_dtypes' not in sys.modules")
 
@@ -95,4 +100,4 @@ def test_installed_outside_the_checkout(tmp_path, source):
     program = "import tvmops; assert tvmops.p_norm([3.0, 4.0]) == 5; print(tvmops.schedules.cpu.__file__)"
     done = python(program, PYTHONSAFEPATH=1, PYTHONPATH=site, TVMOPS_CACHE_DIR=tmp_path / "cache")
     assert done.stdout.startswith(str(site))
-    assert (site / "tvmops" / "tuning_logs").is_dir()
+    assert all((site / "tvmops" / name).exists() for name in ("tuning_logs", "py.typed", "__init__.pyi"))

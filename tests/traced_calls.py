@@ -1,8 +1,9 @@
-"""A call of every public function, for the tests of tracers. Each takes logits x, a square w and class labels."""
+"""A call of every public function, for autograd and tracers. Each takes logits x, a square w and class labels."""
 
 import math
 
 import tvmops
+from own_operators import examples, huber, rms_norm
 
 DIFFERENTIABLE = {
     "focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, gamma=1.5, weight=[1.0, 2, 3, 4, 5]),
@@ -18,8 +19,17 @@ DIFFERENTIABLE = {
     "normalize": lambda x, w, y: tvmops.normalize(x, axis=0),
     "mul": lambda x, w, y: tvmops.mul(x, w.T),
     "global norm": lambda x, w, y: tvmops.global_norm(array for array in (x, w)),
+    "dense focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, x > 0, reduction="sum", normalizer=y.sum() + 1),
+    "normalized entropy": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits(x, x > 0, normalize=True),
+    "softmax of probabilities": lambda x, w, y: tvmops.softmax_cross_entropy(x, (x > 0) * 0.5, reduction="sum"),
+    "2.5-norm": lambda x, w, y: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
+    "own loss": lambda x, w, y: huber(x, w[0], delta=0.5, reduction="mean"),
+    "own norm": lambda x, w, y: rms_norm(x, w[0]),
+    "own row loss": lambda x, w, y: examples.multi_margin_loss(x, y),
 }
 COMPANIONS = {
+    "own_grad": lambda x, w, y: rms_norm.grad(x, x, w[0]),
+    "own_and_grad": lambda x, w, y: huber.and_grad(x, 0.0, reduction="sum"),
     "focal_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_grad(x, x, y),
     "focal_and_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_and_grad(x, y, grad_scale=w[0, 0], reduction="mean"),
     "entropy_grad": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits_grad(2.0, x, y),

@@ -141,7 +141,8 @@ class _Template:
         # The first pass stages the operands for the later ones, unless each pass is a launch of its own.
         stages = tirx.const(True) if work is self.passes[0] else f.slot(self.cuts.chunks) > 1
         read = [field for field in self.operands if work is self.passes[0] or field in set(work.leaves)]
-        operands = {field: self._staged[field].tile(tile, *extents(f, self.step.axes)[:2], stages) for field in read}
+        rows, length, _ = extents(f, self.step.axes)
+        operands = {field: self._staged[field].tile(tile, rows, length, stages) for field in read}
         if work.stores:
             with f.when(tirx.Not(functools.reduce(tirx.Or, map(f.wanted, work.stores)))):
                 f.leave()

@@ -137,7 +137,7 @@ class Sweep:
             large = self.size * size >= f.program.knobs["reduce_stream_megabytes"] << 20
             apart = [tirx.NE(memory.address, given.address) for given in self.arrays.values()]
             # The first result decides where the row's whole vectors begin.
-            lined_up = [] if head is None else [(memory.address_of(origin + head) & (CACHE_LINE - 1)) == 0]
+            lined_up: list[Expr] = [] if head is None else [(memory.address_of(origin + head) & (CACHE_LINE - 1)) == 0]
             streamed[name] = f.let(pick(tirx.all(large, self.tile.rows >= _STREAMED_ROW, *apart, *lined_up), 1, 0)) > 0
             if head is None:
                 head = f.let(

@@ -20,6 +20,7 @@ from tvmops.checks.suite import Exact
 from tvmops.runtime import kernels
 from tvmops.tracing import replay, watching
 from tvmops.tracing.call import Call
+from tvmops.tracing.stand_in import StandIn
 
 pytestmark = pytest.mark.slow
 
@@ -102,14 +103,14 @@ def test_a_fault_in_any_result_of_a_function(operator, function, monkeypatch):
 
 def planted_in_autograd(method, plant):
     """A patch of that method of every `Call`, which only autograd sees."""
-    record = replay._Framework.record
+    record = StandIn.record
 
     def planted(self, call, inputs):
         setattr(call, method, plant(getattr(call, method)))
         return record(self, call, inputs)
 
     assert hasattr(Call, method)
-    return mock.patch.object(replay._Framework, "record", planted)
+    return mock.patch.object(StandIn, "record", planted)
 
 
 def second_time(backward):

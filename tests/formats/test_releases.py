@@ -141,6 +141,12 @@ def test_a_bundle_serves_a_training_step_in_any_layout(release, without_jit, ran
         assert_close(tvmops.clip_by_global_norm_([x], np.linalg.norm(exact) / 2), np.linalg.norm(exact))
         assert_close(x, before / 2)
 
+    arrays = [memory[:9].copy(), memory[9:20].T.copy().T, memory[:, 0]]
+    norm = np.linalg.norm(np.concatenate([one.ravel() for one in arrays]).astype(float))
+    # Often enough for the list to be known.
+    for halvings in range(20):
+        assert_close(tvmops.clip_by_global_norm_(arrays, norm / 2 ** (halvings + 1)), norm / 2**halvings)
+
     x, w = suite.stored(memory[:, :256:2], "bfloat16"), suite.stored(normal(random, 128, 70), "bfloat16").T
     case = Case((np.repeat(x, 2, 1)[:, ::2], w, random.integers(0, 70, 300)), {"reduction": "mean"})
     assert_accurate("linear_cross_entropy", case, "bfloat16")

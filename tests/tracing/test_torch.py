@@ -14,26 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tvmops
 from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, on_every_target
+from traced_calls import DIFFERENTIABLE
 
 CLASSES, DENSE = torch.tensor([0, 5, -100, 2, 4]), torch.linspace(0, 1, 25).reshape(5, 5)
-FUNCTIONS = {
-    "focal": lambda x: focal(x, CLASSES, gamma=1.5, weight=DENSE[1]),
-    "focal mean": lambda x: focal(x, CLASSES, reduction="mean"),
-    "dense focal sum": lambda x: focal(x, DENSE, reduction="sum", normalizer=torch.tensor(3)),
-    "entropy": lambda x: entropy(x, DENSE, pos_weight=DENSE[2], normalize=True),
-    "entropy mean": lambda x: entropy(x, DENSE, reduction="mean"),
-    "label_smooth": tvmops.label_smooth,
-    "2-norm": tvmops.p_norm,
-    "2.5-norm": lambda x: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
-    "max-norm": lambda x: tvmops.p_norm(x, math.inf, axis=1, ties="split"),
-    "mul": lambda x: tvmops.mul(x, x.T),
-    "softmax mean": lambda x: tvmops.softmax_cross_entropy(x, torch.arange(5), reduction="mean"),
-    "softmax of probabilities": lambda x: tvmops.softmax_cross_entropy(x, DENSE, reduction="sum"),
-    "softmax focal": lambda x: tvmops.softmax_focal_loss(x, torch.arange(5)),
-    "linear mean": lambda x: tvmops.linear_cross_entropy(x, x.T, torch.arange(5), reduction="mean"),
-    "normalize": tvmops.normalize,
-    "global norm": lambda x: tvmops.global_norm([x[1:].T, x[0]], 2.5),
-}
+FUNCTIONS = {name: lambda x, call=call: call(x, x.T, torch.arange(5)) for name, call in DIFFERENTIABLE.items()}
 every = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
 
@@ -300,7 +284,7 @@ def test_backward_frees_all_that_the_node_kept(function):
     assert all(call() for call in calls)
     result.backward(torch.ones_like(result))
     assert not any(call() for call in calls)
-    assert calls or function is tvmops.label_smooth
+    assert calls or function is FUNCTIONS["label_smooth"]
 
 
 def test_backward_frees_a_numpy_argument():

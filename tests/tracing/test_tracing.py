@@ -175,9 +175,25 @@ def test_opcheck(name):
 
 def test_those_calls_reach_every_operator():
     reached = {operator.name() for name in WITH_GRADIENT | WITHOUT for operator, _ in operator_calls(name)}
-    names = [function.name for function in FUNCTIONS if not function.formula]
+    names = [function.name for function in FUNCTIONS if not function.formula] + ["own"]
     differentiable = [f"{name}_backward" for name in names if not name.endswith(("_grad", "_"))]
     assert reached == {f"tvmops::{name}" for name in (*names, *differentiable)}
+
+
+@pytest.mark.slow
+def test_an_operator_that_is_defined_or_edited_after_compiling():
+    def times(factor):
+        return tvmops.elementwise(lambda x, *, kind=None: x * factor)
+
+    x = torch.ones(3, requires_grad=True)
+    assert torch.compile(tvmops.p_norm, backend="aot_eager", fullgraph=True)(x) > 0
+    first, second = times(2), times(3)
+    both = torch.compile(lambda x: first(x) + second(x, kind="any"), backend="aot_eager", fullgraph=True)
+    assert torch.autograd.grad(both(x).sum(), x)[0].tolist() == [5, 5, 5]
+    call = make_fx(lambda x: first(x))(x.detach())
+    (node,) = [node for node in call.graph.nodes if node.target is torch.ops.tvmops.own.default]
+    with pytest.raises(tvmops.Error, match="a formula that no operator has now"):
+        node.target([x.detach()], [], node.args[2].replace("formula 1 ", "formula 1 0"))
 
 
 def test_eager_calls_use_no_custom_operator():

@@ -9,7 +9,7 @@ from typing import Any
 from tvmops.lang.formula import Formula
 from tvmops.lang.values import Extent, ordered
 
-_OPERATORS = {
+_OPERATORS: dict[str, Any] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow},
     **{"<": operator.lt, "<=": operator.le, "==": operator.eq, "negative": operator.neg},
 }

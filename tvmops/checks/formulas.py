@@ -59,7 +59,8 @@ class _Call:
         first = next((one.dtype.name for one in self.arrays if isinstance(one, np.ndarray)), "float64")
         self.precision = dtypes.PRECISION.get(first, "float32")
         self.shapes = formula_shapes.of(outline.name, definition.names, self.formula, own, self.precision)
-        self.length, self.upstream = self.shapes.sizes[1] if self.formula.is_rowwise else 1, np.float64(1)
+        self.length = self.shapes.sizes[1] if self.formula.is_rowwise else 1
+        self.upstream: Any = 1.0
         self.is_reduced = options.get("reduction", "none") != "none"
         count = np.prod(self.shapes.result) if options.get("reduction") == "mean" else 1
         divisor = float(np.reshape(count if options.get("normalizer") is None else options["normalizer"], ()))
@@ -160,7 +161,7 @@ def _arrays(
     definition: Definition, formula: Formula, random: Any, lead: tuple[int, ...], length: int, shared: bool = False
 ) -> list[Any]:
     """One for each parameter. With `shared`, all but the first are the same in every row."""
-    found, length = [], max(length, formula.fewest_columns.get(None, 0))
+    found, length = list[Any](), max(length, formula.fewest_columns.get(None, 0))
     for at, extent in enumerate(formula.arrays):
         is_scalar = extent is not definition.outline.extents[at]
         last = () if extent is Extent.PER_ROW else (formula.fewest_columns.get(at, length),)
@@ -214,7 +215,7 @@ def _sample(definition: Definition, random: Random, name: str, arguments: Mappin
     formula = definition.specialise(given, set()).formula
     lengths = [getattr(given[definition.names[at]], "shape", ())[-1:] for at in formula.whole_rows]
     values = np.asarray(
-        _drawn(definition, formula, random, definition.names.index(name), shape, max([(1,), *lengths])[0])
+        _drawn(definition, formula, random, definition.names.index(name), shape, max([1, *itertools.chain(*lengths)]))
     )
     return values if arguments[name].dtype in dtypes.FLOATS or values.dtype.kind == "i" else np.abs(values)
 

@@ -44,7 +44,9 @@ class Lowering:
         # Several functions of one argument share most of their work.
         self._logistic, self._tanh = functools.cache(vector_math.logistic), functools.cache(vector_math.tanh)
         self._log2 = functools.cache(lambda x: elementary.log2_parts(abs(x)))
-        self._converted = functools.cache(lambda field, dtype: field if field.dtype == "bool" else field.astype(dtype))
+        self._converted: Callable[[Field, str], Field] = functools.cache(
+            lambda field, dtype: field if field.dtype == "bool" else field.astype(dtype)
+        )
 
     def _is_known(self, value: Value) -> bool:
         if value.key not in self._fields and (field := self._leaf(value)) is not None:

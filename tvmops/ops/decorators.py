@@ -9,7 +9,7 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any, Protocol, cast, overload
 
-from tvmops.errors import BadTypeError, FormulaError
+from tvmops.errors import BadTypeError, Error, FormulaError
 from tvmops.lang import tracing
 from tvmops.lang.formula import Formula
 from tvmops.lang.values import Extent
@@ -115,7 +115,7 @@ def _define(formula: Callable[..., Any], is_rowwise: bool, is_loss: bool, ranges
             if all(one.default is not one.empty for one in outline.options):
                 trace(definition.usual, gradient)
         except FormulaError as error:
-            if error.__cause__ is None or isinstance(error.__cause__, FormulaError):
+            if error.__cause__ is None or isinstance(error.__cause__, Error):
                 raise
 
     def set_gradient(gradient: Callable[..., Any]) -> Callable[..., Any]:

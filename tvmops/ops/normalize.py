@@ -119,11 +119,10 @@ class _Normalize(Call):
         if not x.size:
             return
         (outer, _, inner), values, (p, variant, precision) = self.view, x.contiguous(), self.power
-        norm = device.scratch(self.place, (0 if variant == "2" else outer * inner,), "float64")
-        if variant != "2":
+        if norm := None if variant == "2" else device.scratch(self.place, (outer * inner,), "float64"):
             self.place.kernel(norms.FORWARD, x.dtype, precision, variant)(*self.view, p, values, 0, 0, norm.address)
         run = self.place.kernel(entry, x.dtype, dtypes.PRECISION[x.dtype], "2" if variant == "2" else "general")
-        run(*self.view, p, self.eps, values, norm.address, *last)
+        run(*self.view, p, self.eps, values, norm.address if norm else 0, *last)
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         (x,) = self.here(inputs)

@@ -40,7 +40,7 @@ class _CrossEntropy(SigmoidLoss):
     )
     inputs, rescale = ("logits", "labels", "sample_weight", "normalizer", "pos_weight"), entries.rescale
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self,
         logits: Floats,
         labels: Values,

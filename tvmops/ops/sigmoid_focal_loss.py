@@ -96,7 +96,7 @@ class _Focal(SigmoidLoss):
     entries, rescale = _ENTRIES, _ENTRIES.rescale
     inputs = ("logits", "labels", "sample_weight", "normalizer", "weight")
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self,
         logits: Floats,
         labels: Values,

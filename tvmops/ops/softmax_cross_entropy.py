@@ -36,7 +36,7 @@ _BOTH = entry(
 class _CrossEntropy(SoftmaxLoss):
     entry, rescale = _BOTH, rescaling("softmax_cross_entropy")
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self, logits: Floats, labels: Values, *, axis: int = -1, label_smoothing: Fraction = 0.0, **shared: Any
     ) -> Inputs:
         """``-Σ t·log softmax(logits)`` over the classes on `axis`: for each row, or summed, or averaged.

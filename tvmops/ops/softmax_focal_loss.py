@@ -46,7 +46,7 @@ def _domain(precision: str, _: str) -> Domain:
 class _Focal(SoftmaxLoss):
     entry = entry("softmax_focal_loss", _both, params(Kind.NUMBER, "gamma alpha"), ("class",), ("class",), _domain)
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self, logits: Floats, labels: Values, *, gamma: NotNegative = 2.0, alpha: Fraction | None = 0.25, **shared: Any
     ) -> Inputs:
         """``-alpha · weight[label] · (1-p)^γ · log p`` for each row, where p is the softmax of its label.

@@ -95,7 +95,7 @@ def _of_prepared(ctx: Any, saved: Sequence[Any], upstream: Any) -> tuple[Any, ..
             return gradients  # type: ignore[no-any-return]
     call = node.call(memory, addresses, early is not None)
     run = functools.partial(_gradients, call, node.others, saved, upstream, ctx.needs_input_grad)
-    return memo.prepare(Tape([upstream, *saved], call.residuals), run) if is_plain and memo.is_due() else run()  # type: ignore[no-any-return]
+    return memo.prepare(Tape([upstream, *saved], call.residuals), run) if is_plain and memo.is_due() else run()
 
 
 class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
@@ -117,7 +117,7 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
                 return TvmopsFunction.backward(ctx, grad_output)
         saved = ctx.saved_tensors
         if type(call := ctx.kept[0]) is prepared.Node:
-            others, gradients = (), _of_prepared(ctx, saved, grad_output)
+            others, gradients = list[Any](), _of_prepared(ctx, saved, grad_output)
         else:
             _, others, hooked = ctx.kept
             gradients = _gradients(call.copy() if hooked else call, others, saved, grad_output, ctx.needs_input_grad)

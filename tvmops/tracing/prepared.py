@@ -48,7 +48,8 @@ class Memo:
 
     def prepare(self, tape: Tape, run: Callable[[], Any]) -> Any:
         """The results of `run`, which becomes one of the replays if it can."""
-        token = nodes.set(made := [])
+        made: list[tuple[Any, ...]] = []
+        token = nodes.set(made)
         try:
             with tape.running():
                 results = run()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tvmops import dtypes
 from tvmops.arrays import device, ndarray, validate
-from tvmops.arrays.array import NUMPY, Array, Inputs, Shape, on_host
+from tvmops.arrays.array import Array, on_host
 from tvmops.arrays.context import under_tracer
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.formats.spec import Form, Kernel
@@ -24,34 +24,13 @@ from tvmops.nested import each, listed, present
 from tvmops.runtime import kernels, places
 from tvmops.runtime.places import Allocation, Place, Pointer, Stream
 from tvmops.tracing import functions
-from tvmops.tracing.call import Call
 from tvmops.tracing.functions import OPERATORS, Operator, Role
+from tvmops.tracing.stand_in import StandIn
 
 Values: TypeAlias = NDArray[Any]
 
 
-class _Framework:
-    """Its arrays are `Array` objects themselves, and its autograd hands the backward pass to the caller."""
-
-    view = staticmethod(NUMPY.view)
-
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        array = device.scratch(like.place, shape, dtype)
-        array.framework = self
-        return array
-
-    def result(self, array: Array) -> Array:
-        return array
-
-    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
-        """There is no record of writes."""
-
-    def record(self, call: Call, inputs: Inputs) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
-        needs = [isinstance(value, Array) and value.tracked for value in inputs[: call.differentiable]]
-        return call.forward(inputs, None, True), lambda upstream: call.backward(upstream, lambda: inputs, needs)
-
-
-_FRAMEWORK = _Framework()
+_FRAMEWORK = StandIn()
 
 
 def put(place: Place, values: Values) -> Array:
@@ -166,7 +145,7 @@ class Replay:
         returned = self.function(**self._arguments)
         if not self.has_backward:
             return listed(returned)
-        result, backward = returned
+        result, backward = returned.forward(), returned.backward
         if self._upstream is None:
             values = self.values["grad_output"] = self._make("grad_output", Shaped(result.dtype, result.shape))
             assert values is not None

@@ -17,13 +17,12 @@ from numpy.typing import NDArray
 from tvmops import nested
 from tvmops.arrays import device
 from tvmops.arrays.adapters import is_array
-from tvmops.arrays.array import Array, Inputs, Shape
+from tvmops.arrays.array import Array, Shape
 from tvmops.arrays.context import under_tracer
 from tvmops.errors import BadValueError
 from tvmops.runtime import kernels, places
-from tvmops.runtime.places import Place
-from tvmops.tracing.call import Call
 from tvmops.tracing.functions import FUNCTIONS, Arguments, Function, Role, plain
+from tvmops.tracing.stand_in import Passes, StandIn
 
 _ABSENT = places.AbsentDevice("traced")
 
@@ -35,7 +34,7 @@ def blank(shape: Shape, dtype: str, owner: Any = None) -> Array:
     return array
 
 
-class Stage:
+class Stage(StandIn):
     """The framework of every array during one staged call. It notes the arrays that the call makes.
 
     `allocate` makes them. `autocast_type` is that of a framework with autocast, for a call on blank arrays.
@@ -52,7 +51,6 @@ class Stage:
         #: The inputs that autocast converts, and to what.
         self.casts: dict[Array, str] = {}
         self.autocasting = False
-        self.record: Callable[[Call, Inputs], Any]
 
     @staticmethod
     def for_blanks(*autocast_type: Callable[[Array, str], str]) -> Stage:
@@ -77,12 +75,6 @@ class Stage:
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         self.made.append(self.adopt(self._allocate(shape, dtype, like)))
         return self.made[-1]
-
-    def result(self, array: Array) -> Array:
-        return array
-
-    def mark_written(self, owners: Sequence[Any], place: Place) -> None:
-        """The tracer knows from the operator's declaration what it writes."""
 
     def is_autocasting(self, array: Array) -> bool:
         return self.autocasting
@@ -164,25 +156,17 @@ class Staged(NamedTuple):
 
     def forward(self, stage: Stage, arrays: Sequence[Array]) -> tuple[Any, list[Array]]:
         """The function's result, and the residuals for `backward`."""
-        # With a target of its own, a call may keep its residuals where the tracer has no arrays.
-        stage.record = lambda call, inputs: call.forward(inputs, None, self.options.get("target") is None)
         with self._running(stage, arrays) as arguments:
             results = self.function.run(self.function.ordered(arguments))
+            # With a target of its own, a call may keep its residuals where the tracer has no arrays.
+            results = results.forward(self.options.get("target") is None) if isinstance(results, Passes) else results
         return results, [array for array in stage.made if array not in nested.present(results)]
 
     def backward(
         self, stage: Stage, arrays: Sequence[Array], upstream: Array, residuals: Sequence[Array]
     ) -> list[Array]:
         """The gradient of each tracked array."""
-
-        def record(call: Call, inputs: Inputs) -> Any:
-            needs = [isinstance(value, Array) and value.tracked for value in inputs[: call.differentiable]]
-            call.residuals = tuple(map(call.take, ["a residual"] * len(residuals), residuals))
-            return call.backward(stage.adopt(upstream), lambda: inputs, needs)
-
-        stage.record = record
-        try:
-            with self._running(stage, arrays) as arguments:
-                return nested.present(self.function.run(self.function.ordered(arguments)))
-        finally:
-            del stage.record
+        with self._running(stage, arrays) as arguments:
+            passes = self.function.run(self.function.ordered(arguments))
+            passes.call.residuals = tuple(passes.call.take("a residual", one) for one in residuals)
+            return nested.present(passes.backward(stage.adopt(upstream)))

@@ -93,7 +93,7 @@ class Tape:
                 if len(numbers) != 1 or not isinstance(start := arrays[numbers[0]].start, int):
                     raise NotRepeatable
                 varying[slot] = f"p{numbers[0]}" + f" + {self.constant(value - start)}" * (value != start)
-        frame, layout, parts, done = kernel.frame(*slots), "=", [], 0
+        frame, layout, parts, done = kernel.frame(*slots), "=", list[str](), 0
         for slot, text in varying.items():
             layout, parts = f"{layout}{8 * slot - done}sQ", [*parts, self.constant(frame[done : 8 * slot]), text]
             done = 8 * slot + 8

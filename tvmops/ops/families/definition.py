@@ -89,7 +89,7 @@ class Definition:
             base.__name__, (base,), {"inputs": inputs, "differentiable": len(self.names), "specialise": self.specialise}
         )
         array = Takes(Role.ARRAY, validate.operand)
-        declared = [Declared(one.replace(annotation="Any"), array) for one in outline.arrays]
+        declared = [Declared(one.replace(annotation="Any"), array, at > 0) for at, one in enumerate(outline.arrays)]
         for one in outline.options:
             role = Role.OPTION if isinstance(one.default, str | bool) else Role.NUMBER
             text = type(one.default).__name__ if role is Role.OPTION else "float" if _chosen(one.default) else "Any"
@@ -125,7 +125,7 @@ class Definition:
     def _text(self, choice: Choice) -> str:
         """How `choice` differs from the usual one, as JSON. A number is an empty list."""
         triples = zip((*self.names, *self._defaults), choice, self.usual, strict=True)
-        changed = {name: [] if own is NUMBER else own for name, own, usual in triples if own != usual}
+        changed: dict[str, Any] = {name: [] if own is NUMBER else own for name, own, usual in triples if own != usual}
         return json.dumps(changed, separators=(",", ":"))
 
     def choose(self, text: str) -> None:

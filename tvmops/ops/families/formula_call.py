@@ -139,7 +139,7 @@ class FormulaCall(EarlyGradients):
             *slots,
             *(bool((one := found[at]) and one.folds) for at in self.kernels.folded),
         )
-        return [one and one.finish() for one in found]
+        return [one.finish() if one else None for one in found]
 
     def _from_upstream(
         self, upstream: Any, inputs: Inputs, needs: Sequence[bool], outs: Sequence[Any] = ()
@@ -232,14 +232,14 @@ class FormulaLoss(FormulaCall):
         loss, results = self._loss(inputs, out)
         if self._is_early(inputs, needs):
             found = self.gradients(self.kernels.both, inputs, needs, (), (*constant(1.0), *results))
-            self.early = [[one and one.finish() for one in found]]
+            self.early = [[one.finish() if one else None for one in found]]
         else:
             self.launch(self.kernels.forward, "general", inputs, *results)
         return loss.deliver()
 
     def early_again(self, scale: float, inputs: Inputs, needs: Sequence[bool]) -> Sequence[Array | None]:
         found = self.gradients(self.kernels.both, inputs, self.possible(inputs, needs), (), (*constant(scale), 0, 0))
-        return [one and one.finish() for one in found]
+        return [one.finish() if one else None for one in found]
 
     def backward(self, grad_output: Array, saved: Saved, needs: Sequence[bool]) -> tuple[Any, ...]:
         if self.early is not None:

@@ -37,10 +37,10 @@ def variant(needs: Sequence[object]) -> str:
 def _helpers(operator: str, stamp: str) -> tuple[Entry, Entry]:
     """The entries that sum a gradient and that scale one. No formula changes them."""
     results = params(Kind.ARRAY, " ".join(["terms", *(f"as_{dtype}" for dtype in dtypes.FLOATS)]))
-    types = {"types": ("float32", "float64"), "intermediate_types": ("float32",)}
+    every, types = (*sizes("outer length inner"), *results), ("float32", "float64")
     summing = Entry(
-        operator, "sum", (*sizes("outer length inner"), *results), formula_steps.sums, formula=stamp, **types
-    )  # type: ignore[arg-type]
+        operator, "sum", every, formula_steps.sums, types=types, intermediate_types=types[:1], formula=stamp
+    )
     return summing, rescaling(operator, stamp)
 
 

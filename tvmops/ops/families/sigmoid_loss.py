@@ -123,7 +123,7 @@ class SigmoidLoss(loss.Loss):
     entries: Entries
     takes_gradient_early = True
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self,
         logits: Array,
         labels: Array,

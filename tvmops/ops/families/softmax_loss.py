@@ -73,7 +73,7 @@ class SoftmaxLoss(loss.Loss):
     entry: Entry
     variant, smoothing, axis = "class", 0.0, -1
 
-    def prepare(  # type: ignore[override]
+    def prepare(
         self,
         logits: Array,
         labels: Array,
