@@ -18,7 +18,7 @@ from tuning_helpers import own_logs  # noqa: F401
 from tvmops import lang
 from tvmops.formats import workloads
 from tvmops.runtime import bundles, host, kernels
-from tvmops.tracing import replay
+from tvmops.tracing import functions, recording, replay
 
 #: Names that C, a file system or a workload file could take for something else.
 MODULE = """
@@ -36,6 +36,7 @@ CALLS = """
 import numpy as np, odd_names
 x = np.float32([1, 2])
 print(odd_names.odd(x, x), odd_names.odd(x, x, Art="Hard */ ../x", double=3))
+odd_names.odd.grad(1.0, x, x, needs=(False, True))
 """
 
 
@@ -65,6 +66,22 @@ def test_verify_finds_a_wrong_gradient_and_accepts_a_formula_that_cancels():
     assert "not verified: cancelling" in command_here("verify", "cancelling", "--dtype", "float32", status=1)
 
 
+@pytest.mark.slow
+def test_verify_tries_other_numbers_and_allows_a_gradient_of_none():
+    @tvmops.elementwise
+    def scaled(x, y, *, k=1.0):
+        return k * x * y
+
+    scaled.gradient(lambda g, x, y, *, k: (g * y, None))
+    printed = command_here("verify", "scaled", "--dtype", "float32", status=1)
+    assert "not verified: scaled in float32" in printed and "o case reaches" not in printed
+
+
+def test_commands_know_each_bool_both_ways():
+    tvmops.elementwise(lambda x, *, flip=False: -x if flip else x)
+    assert len(tvmops.ops.catalogue()["<lambda>"].definition.formulas()) == 2
+
+
 def test_verify_asks_for_ranges_where_it_would_show_nothing():
     tvmops.elementwise(lambda p: lang.log(p - 5))
     assert 'ranges={"p"' in command_here("verify", "<lambda>", "--dtype", "float32", status=1)
@@ -75,6 +92,18 @@ def test_a_workload_says_which_gradients_it_needs():
     for needs, variant in (({}, "11"), ({"needs": [False, True]}, "01")):
         launches = replay.rehearse(workloads.Workload.from_fields(fields | needs), "llvm")
         assert [form.name for form, _ in launches][1] == f"huber.gradient.{variant}.float32"
+
+
+def test_a_built_in_call_is_not_recorded_under_the_name_of_a_user_s_operator(in_folder, monkeypatch):
+    @tvmops.elementwise
+    def label_smooth(x):
+        return x
+
+    monkeypatch.setenv("TVMOPS_RECORD", "calls.jsonl")
+    function = functions.of(tvmops.label_smooth)
+    with pytest.warns(RuntimeWarning, match="your operator label_smooth has the name of a built-in"):
+        recording.recorded(function)(function.ordered({next(iter(function.roles)): np.ones(3, np.float32)}))
+    assert not (in_folder / "calls.jsonl").exists()
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ MISTAKES = {
     "array": (lambda x: x * OUTSIDE, "as an argument"),
     "tensor": (lambda x: x * torch.ones(3), "as an argument"),
     "operator": (lambda x: rms_norm(x, x), "plain Python helpers"),
+    "inverted bool": (lambda x, *, flag=True: lang.where(~flag, x, 0), "write not"),
     "twice reduced": (lambda x: lang.sum(lang.max(x)), "one value for each row"),
     "labels": (lambda x, labels: lang.take(x, labels), "lang.PerRow"),
     "nothing": (lambda x: None, "returns nothing"),
@@ -76,6 +77,11 @@ def test_an_elementwise_formula_has_no_row():
     for formula in (lambda x: x - lang.mean(x), lambda x: x[0], lambda x: lang.column()):
         with pytest.raises(tvmops.Error, match=r"declare it with tvmops\.rowwise"):
             tvmops.elementwise(formula)
+
+
+def test_a_reduction_takes_no_axis():
+    with pytest.raises(tvmops.Error, match="it takes no axis"):
+        tvmops.rowwise(lambda x, *, name=1, function=2: lang.sum(x, axis=-1))([1.0])
 
 
 def test_python_s_own_errors_wait_for_the_call():

@@ -225,6 +225,7 @@ def test_out_may_be_an_input_or_strided(random):
         (lambda: huber(np.ones(3), np.ones(4)), r"huber: y has shape \(4,\); expected one that broadcasts with \(3,\)"),
         (lambda: rms_norm(np.ones((2, 3)), np.ones(2)), "w has shape .*lang.PerRow"),
         (lambda: rms_norm(np.ones((2, 3)), np.ones((4, 3))), "rows that broadcast"),
+        (lambda: examples.multi_margin_loss(np.ones((2, 3)), [[0], [1]]), r"each row, such as \(2,\)"),
         (lambda: rms_norm(np.float32(1), 1.0), "x has no axes"),
         (lambda: examples.centre_distance(np.ones(3), np.ones(2)), "boxes has shape .*4 or more"),
         (lambda: huber(np.ones(3), 0.0, delta=np.ones(3)), "delta is an array"),
@@ -245,6 +246,11 @@ def test_out_may_be_an_input_or_strided(random):
 def test_bad_input_is_refused_by_name(call, text):
     with pytest.raises(tvmops.Error, match=text), kernels.intercepted(lambda *_: pytest.fail("a kernel ran")):
         call()
+
+
+def test_rows_without_elements_read_no_operand(device_target):
+    dx, dw = rms_norm.grad(1.0, np.ones((3, 0), np.float32), np.ones(0, np.float32), target=device_target)
+    assert (dx.shape, dw.shape) == ((3, 0), (0,))
 
 
 def test_an_array_may_be_named_target_and_two_operators_may_share_a_name():

@@ -84,6 +84,7 @@ def step():
     return step
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_bad_values_and_options_are_still_refused(step):
     freed = torch.randn(8, 6)[4:].requires_grad_()
     freed.untyped_storage().resize_(0)
@@ -93,9 +94,10 @@ def test_bad_values_and_options_are_still_refused(step):
         ({"axis": True}, "axis is bool"),
         ({"axis": 1.0}, "axis is float"),
         ({"x": freed}, "no memory"),
+        ({"x": torch.nested.nested_tensor([torch.ones(6)] * 4)}, "nested"),
     ):
         with pytest.raises(tvmops.Error, match=text):
-            step(**options)
+            step(), step(**options)
     with forward_ad.dual_level(), pytest.raises(tvmops.Error, match="tangent"):
         step(forward_ad.make_dual(step.x, torch.ones(4, 6)))
 

@@ -102,6 +102,10 @@ def wrap(tensor: Any) -> Array:
     return Array(_SELF, tensor, shape, dtype, start, tensor.requires_grad and _grad_enabled(), strides)
 
 
+def _is_nested(tensor: Any) -> bool:
+    return getattr(tensor, "is_nested", True)
+
+
 def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     """Dynamo's test covers classes, types, shapes and strides, and each mode that changes how PyTorch dispatches."""
     sizes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
@@ -110,7 +114,9 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
 
     def holds(*given: Any) -> bool:
         return bool(
-            check(*given)
+            # On a nested tensor, the test would end the process.
+            not any(map(_is_nested, given))
+            and check(*given)
             and _grad_enabled() is records
             and forward_ad._current_level < 0
             and not (records and saving_hooks(False))

@@ -283,10 +283,17 @@ def _other_reductions(alike: Sequence[Case]) -> Iterator[Case]:
             yield Case((finite, *rest), {**options, "reduction": reduction, "normalizer": None})
 
 
-def verify(operator: str, dtype: str, seed: int = 0, target: str = "llvm") -> Report:
-    """Run all cases of `operator` in `dtype`: through each of its functions, and through autograd."""
+def verify(
+    operator: str, dtype: str, seed: int = 0, target: str = "llvm", needs: Sequence[tuple[bool, ...]] = ()
+) -> Report:
+    """Run all cases of `operator` in `dtype`: through each of its functions, and through autograd.
+
+    `needs` are further choices of a formula's gradients.
+    """
     random = np.random.default_rng(seed)
     cases = list(suites.load(operator).cases(random, dtype))
+    choosing = [case for case in cases if "needs" in case.options]
+    cases += [Case(arguments, {**options, "needs": one}) for one in needs for arguments, options in choosing]
     findings: list[list[Finding]] = []
     reached: set[str] = set()
 

@@ -46,10 +46,20 @@ def _name(kernel: str, arch: str, number: int, count: int) -> str:
     return f"{kernel} for {arch}" + f", tuned bucket {number + 1}" * (number < count - 1)
 
 
+def _gradient_variants(bundle: Bundle, operator: str, arch: str) -> list[str]:
+    """A formula has a kernel for each choice of gradients, and a workload may have brought in any of them."""
+    if operator == _LAYOUT or not ops.catalogue()[operator].definition:
+        return []
+    names = (name.split(".") for name in bundle.manifest.kernels[arch])
+    return sorted({parts[2] for parts in names if parts[0] == symbol(operator) and set(parts[2]) <= set("01")})
+
+
 def _turns(bundle: Bundle, operator: str, dtype: str, arch: str) -> int:
     """How many runs reach all the code that calls of the operator in that type may take."""
     entries = copying.ENTRIES if operator == _LAYOUT else ops.catalogue()[operator].entries
     forms = [form for entry in entries for form in entry.forms(bundle.manifest.target)]
+    variants = _gradient_variants(bundle, operator, arch)
+    forms += [form._replace(variant=one) for form in forms if form.entry.has_more_variants for one in variants]
     counts = {form: len(bundle.choices(form, arch)) for form in forms}
     if not any(count for form, count in counts.items() if form.dtype == dtype):
         return 0
@@ -130,5 +140,6 @@ def verify(folder: Path, run: Run, seed: int) -> Report:
         if run.operator == _LAYOUT:
             report = _verify_layout(run.dtype, seed, bundle.manifest.target)
         else:
-            report = accuracy.verify(run.operator, run.dtype, seed, bundle.manifest.target)
+            needs = [tuple(map("1".__eq__, one)) for one in _gradient_variants(bundle, run.operator, run.arch)]
+            report = accuracy.verify(run.operator, run.dtype, seed, bundle.manifest.target, needs)
     return report._replace(required=[], reached={names[name] for name in report.reached})

@@ -158,14 +158,19 @@ def _drawn(definition: Definition, formula: Formula, random: Any, at: int, shape
 
 
 def _arrays(
-    definition: Definition, formula: Formula, random: Any, lead: tuple[int, ...], length: int, shared: bool = False
+    definition: Definition,
+    formula: Formula,
+    random: Any,
+    lead: tuple[int, ...],
+    length: int,
+    shared: Sequence[int] = (),
 ) -> list[Any]:
-    """One for each parameter. With `shared`, all but the first are the same in every row."""
+    """One for each parameter. Those in the `shared` positions are the same in every row."""
     found, length = list[Any](), max(length, formula.fewest_columns.get(None, 0))
     for at, extent in enumerate(formula.arrays):
         is_scalar = extent is not definition.outline.extents[at]
         last = () if extent is Extent.PER_ROW else (formula.fewest_columns.get(at, length),)
-        shape = () if is_scalar else (*(() if shared and any(one is not None for one in found) else lead), *last)
+        shape = () if is_scalar else (*(() if at in shared else lead), *last)
         found.append(None if extent is None else _drawn(definition, formula, random, at, shape, length))
     return found
 
@@ -173,8 +178,10 @@ def _arrays(
 def _cases(definition: Definition, random: Random, dtype: str) -> Iterator[Case]:
     for choice, formula in definition.formulas().items():
         first = [one is not None for one in formula.gradients].index(True)
-        for number, (lead, length) in enumerate((*_SHAPES, _SHAPES[0])):
-            arrays = _arrays(definition, formula, random, lead, length, shared=number in (1, 4))
+        later = [at for at, extent in enumerate(formula.arrays) if extent is not None][1:]
+        for number, (lead, length) in enumerate((*_SHAPES, _SHAPES[0], *_SHAPES[:1] * bool(later))):
+            shared = later if number in (1, 4) else [first] if number > len(_SHAPES) else []
+            arrays = _arrays(definition, formula, random, lead, length, shared)
             # Integers come as floats in some cases, and so have a gradient.
             types = [
                 dtype
@@ -186,6 +193,9 @@ def _cases(definition: Definition, random: Random, dtype: str) -> Iterator[Case]
             ]
             arguments = tuple(None if one is None else stored(one, own) for one, own in zip(arrays, types, strict=True))
             options = dict(definition.examples[choice])
+            if number in (1, 3):
+                # A gradient that forgets an option is often right for its default.
+                options |= {name: 0.75 * options[name] or 0.25 for name in formula.numbers}
             if number == len(_SHAPES):
                 options["needs"] = tuple(at == first for at in range(len(arrays)))
             if definition.outline.is_loss:

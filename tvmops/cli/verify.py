@@ -57,6 +57,8 @@ def _verify_bundle(folder: Path, operators: list[str], types: list[str], target:
     jobs = {run.text(): (bundle.folder, run, seed) for run in runs}
     reports = list(common.run_jobs(bundled.verify, jobs, min(host.usable_cpus(), _MOST_WORKERS))) if jobs else []
     reached = {name for report in reports for name in report.reached}
+    if any(signature.endswith("}") for signature in bundle.manifest.entries.values()) and set(required) - reached:
+        click.echo("An operator of your own needs --import, with the formula that it was compiled from.", err=True)
     _conclude(reports, required, reached, f"{device.model} ({device.target})")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -37,18 +38,34 @@ def mistake(name: str, function: Callable[..., Any], message: str, is_return: bo
     )
 
 
-def _run(name: str, function: Callable[..., Any], is_rowwise: bool, *arguments: Any, **options: Any) -> Any:
+def _is_library(scope: dict[str, Any]) -> bool:
+    """The second kind of scope is that of an operator's function."""
+    return str(scope.get("__name__")).partition(".")[0] in _LIBRARIES or "__enter" in scope
+
+
+def _advised(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, FormulaError):
+        cause = cause.__cause__ or cause.__context__
+    if cause:
+        return str(cause)
+    has_axis = isinstance(error, TypeError) and re.match(r"(sum|mean|max|logsumexp)\(\) (got|takes)", str(error))
+    advice = "; it takes no axis, as it reduces the row, and lang.maximum compares two values"
+    return f"{type(error).__name__}: {error}" + advice * bool(has_axis)
+
+
+def _run(name: str, function: Callable[..., Any], is_rowwise: bool, /, *arguments: Any, **options: Any) -> Any:
     token = values.tracing.set(values.Tracing(is_rowwise))
     try:
         return function(*arguments, **options)
     except Exception as error:
-        message = str(error) if isinstance(error, FormulaError) else f"{type(error).__name__}: {error}"
+        message = _advised(error)
         frames = list(traceback.walk_tb(error.__traceback__))[1:]
         own = getattr(inspect.unwrap(function), "__globals__", None)
         users = [
             (frame.f_code.co_filename, line)
             for frame, line in frames
-            if frame.f_globals is own or str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+            if frame.f_globals is own or not _is_library(frame.f_globals)
         ]
         located = _at(name, *users[-1], message) if users else mistake(name, function, message)
         raise also(located, *[NameError] * isinstance(error, NameError)) from error

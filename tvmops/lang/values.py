@@ -138,8 +138,8 @@ class Value:
         return along_row("pick", "x[k]", self, constant=int(column))
 
     __bool__ = _refusing(
-        "a value has no truth until the kernel runs; write lang.where(condition, a, b) for if, & and | for and and or, "
-        "and lang.maximum or lang.minimum for Python's max and min"
+        "a value has no truth until the kernel runs, even an option's number; write lang.where(condition, a, b) for "
+        "if, & and | for and and or, and lang.maximum or lang.minimum for Python's max and min"
     )
     __float__ = __complex__ = _refusing(
         "a value is no Python number; write lang.exp(x) for math.exp(x), and so on, and x ** y for math.pow"
@@ -240,6 +240,8 @@ def number(value: Any) -> Value:
 
 def condition(value: Any) -> Value:
     """A value that is a condition: a number holds where it is not 0."""
+    if type(value) is int and value in (~True, ~False):
+        raise FormulaError(f"a condition is {value}, which is what ~ makes of a Python bool; write not")
     return value if isinstance(value, Value) and value.operation in CONDITIONS else number(value) != 0
 
 

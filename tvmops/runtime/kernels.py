@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging  # noqa: F401
 import os
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -109,7 +110,9 @@ def _explaining(form: Form, device: Device, arch: str) -> Iterator[None]:
         yield
     except jit.NotBuiltError as error:
         operator = "" if form.entry.is_shared else f" {form.entry.operator}"
-        operator += " --import MODULE" * bool(form.entry.formula)
+        if form.entry.formula:
+            # A hash stands for the part of a name that C cannot hold.
+            operator = re.sub(r"\w*[0-9a-f]{8}$", "OPERATOR", operator) + " --import MODULE"
         command = f"tvmops compile{operator} --target {device.target} --arch {arch} --dtype {form.dtype} -o BUNDLE"
         raise SetupError(
             f"the kernel {form.name} for {arch} is missing: {bundles.summary(form, device.target)}, and {error}. "

@@ -23,7 +23,7 @@ from tvmops.formats.spec import Form
 from tvmops.formats.workloads import Several, Shaped, Workload
 from tvmops.runtime import kernels, paths
 from tvmops.tracing import watching
-from tvmops.tracing.functions import Arguments, Function, Role, plain
+from tvmops.tracing.functions import OPERATORS, Arguments, Function, Role, plain
 
 #: A detector has other rows at every step. This many shapes stand for all that differ by less than a factor of two.
 SIMILAR_SHAPES = 16
@@ -110,6 +110,12 @@ def _add(path: Path, line: str) -> None:
             warnings.warn(f"TVMOPS_RECORD: calls cannot be added to {path}: {error}", RuntimeWarning, stacklevel=4)
 
 
+def _holder_of(name: str) -> str | None:
+    """The user's operator that a workload file means by a function's name."""
+    users = (one for one in OPERATORS.values() if one.is_users)
+    return next((one.name for one in users if name in (one.name, f"{one.name}_grad", f"{one.name}_and_grad")), None)
+
+
 def recorded(function: Function) -> Callable[[Arguments], Any] | None:
     """What runs `function` and records the call, if ``TVMOPS_RECORD`` is set now."""
     if not (path := paths.one("TVMOPS_RECORD", os.environ.get("TVMOPS_RECORD", ""))):
@@ -122,7 +128,12 @@ def recorded(function: Function) -> Callable[[Arguments], Any] | None:
         with watching.launches(lambda form, _: forms.add(form)):
             result = run(arguments)
         workload = describe(function, arguments)
-        if _is_new(function, workload, frozenset(forms)):
+        if not _is_new(function, workload, frozenset(forms)):
+            return result
+        if function.formula is None and (holder := _holder_of(function.name)):
+            message = f"a call is left out of {path}: your operator {holder} has the name of a built-in one"
+            warnings.warn(f"TVMOPS_RECORD: {message}", RuntimeWarning, stacklevel=2)
+        else:
             _add(path, workload.line())
         return result
 

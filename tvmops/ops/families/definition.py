@@ -60,7 +60,7 @@ def _option(function: str, name: str, value: Any) -> Any:
         raise validate.bad_type(
             function, name, f"is {type(value).__name__} {value!r:.40}", "a number, str, bool or None"
         )
-    return value if value != value else validate.number(function, name, value)
+    return value if isinstance(value, numbers.Real) and value != value else validate.number(function, name, value)
 
 
 def _chosen(value: Any) -> Any:
@@ -164,7 +164,7 @@ class Definition:
         kernels.prepared.clear()
 
     def formulas(self) -> dict[Choice, Formula]:
-        """That of the default options first, and then those of any others that have been used."""
+        """That of the default options first, then with each bool flipped, and with any others that have been used."""
         needs_options = any(one.default is one.empty for one in self.outline.options)
         with contextlib.suppress(Error) if needs_options or self._kernels else contextlib.nullcontext():
             self._traced(self.usual)
@@ -172,6 +172,11 @@ class Definition:
             defaults = {one.name: None if one.default is None else 1.0 for one in self.outline.arrays}
             if any(value is not None for value in defaults.values()):
                 self._traced(self._choice(defaults | self._defaults))
+        for name in (name for name, value in self._defaults.items() if isinstance(value, bool)):
+            with contextlib.suppress(Error):
+                self._traced(
+                    self._choice(dict.fromkeys(self.names, 1.0) | self._defaults | {name: not self._defaults[name]})
+                )
         return {choice: self._kernels[choice].formula for choice in sorted(self._kernels, key=self.usual.__ne__)}
 
     def entries(self) -> Sequence[Entry]:

@@ -75,6 +75,10 @@ def of(function: str, names: Sequence[str], formula: Formula, shapes: Sequence[S
     whole = [(names[at], shapes[at], shapes[at][-1:]) for at in formula.whole_rows or widths[:1]]
     (length,) = _broadcast(function, whole, "a last axis that broadcasts", _HINT) or (1,)
     others = [(name, one, one[:-1] if row else one) for name, one, row in zip(names, shapes, is_row, strict=True)]
+    axes = max((len(one) for one, row in zip(shapes, is_row, strict=True) if row), default=0)
+    for name, one, row in zip(names, shapes, is_row, strict=True):
+        if not row and len(one) == axes > 1 and one[-1] == 1:
+            raise validate.bad_value(function, name, f"has shape {one}", f"one value for each row, such as {one[:-1]}")
     lead = _broadcast(function, others, "rows that broadcast")
     _check_rows(function, names, formula, shapes, length)
     most = _EXACT_COLUMNS if formula.counts_columns and precision == "float32" else _MOST_COLUMNS
