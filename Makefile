@@ -16,7 +16,7 @@ test: .venv/ready
 test-slow: .venv/ready-frameworks
 	$(PYTEST) -m "slow and not exhaustive"
 
-# With the sweeps over every type, device, knob and instruction set. Run it when a template or a compute changes.
+# With the longest tests, and the sweeps over every type, device, knob and instruction set.
 test-all: .venv/ready-frameworks
 	$(PYTEST)
 

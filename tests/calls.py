@@ -85,6 +85,8 @@ def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
     for p in (0, 1, 3, math.inf, 2.5, 1.5, 0.4):
         yield "p_norm", Case((x,), {"p": p, "axis": 0, "ties": "split"})
         yield "p_norm", Case((x,), {"p": p, "axis": 1})
+        yield "global_norm", Case(([x, values(rows)],), {"p": p})
+    yield "clip_by_global_norm_", Case(([x],), {"max_norm": 0.01})
     for p in (2, 0.4):
         yield "p_norm", Case((values(2, rows, 2, min(columns, 70)),), {"p": p, "axis": (1, 3)})
     for axis in (0, 1):

@@ -1,6 +1,5 @@
 """Compares a replacement with its original, on a good call in which one argument at a time is changed."""
 
-import itertools
 import warnings
 
 import numpy as np
@@ -10,11 +9,11 @@ import tvmops
 
 SHAPES = [(), (1,), (3,), (4,), (12,), (4, 1), (1, 3), (4, 3), (3, 4), (3, 3), (4, 2), (4, 3, 2), (4, 3, 3), (1, 4, 3)]
 REDUCTIONS = ["none", "sum", "mean", "elementwise_mean", "avg", "", None]
-_seeds = itertools.count()
+_generator = torch.Generator().manual_seed(0)
 
 
 def floats(*shape):
-    return 0.1 + 0.8 * torch.rand(shape, generator=torch.Generator().manual_seed(next(_seeds)))
+    return 0.1 + 0.8 * torch.rand(shape, generator=_generator)
 
 
 def classes(*shape):
@@ -71,6 +70,7 @@ def changes(outcome, name, dtypes, *shapes):
 
 def differences(ours, theirs, **good):
     """Each change after which the two give neither the same result nor an error of the same class."""
+    _generator.manual_seed(1)
     assert _difference(ours, theirs, good) is None
     assert isinstance(ours(**good), torch.Tensor)
     return {

@@ -19,7 +19,7 @@ import pytest
 import tvmops
 from bundle_helpers import HOST, bundle_of, command_here, reordered, rewrite, smoothing_bundle
 from emulator.driver import Emulator
-from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program
+from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program, sweep
 from tvmops import dtypes, ops
 from tvmops.aot import build, folder, selection
 from tvmops.aot.contents import prefix
@@ -59,10 +59,10 @@ def contents(path):
 
 
 _EVERY_OPERATOR = """
-import importlib.util, os, numpy as np, tvmops
+import importlib.util, sys, numpy as np, tvmops
 from tvmops.checks import accuracy, suite
 assert not any(map(importlib.util.find_spec, ["tvm", "torch", "click", "platformdirs"]))
-for operator in tvmops.ops.catalogue():
+for operator in sys.argv[1:] or tvmops.ops.catalogue():
     report = accuracy.verify(operator, "float32", seed=7)
     assert report.passed, report
 try:
@@ -73,8 +73,9 @@ except tvmops.Error as error:
 
 
 @pytest.mark.slow
-def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path):
-    command("compile", "--dtype", "float32", "--arch", HOST, "-o", tmp_path / "bundle")
+@pytest.mark.parametrize("names", sweep(["", "mul clip_by_global_norm_"], ["mul clip_by_global_norm_"]))
+def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path, names):
+    command("compile", *names.split(), "--dtype", "float32", "--arch", HOST, "-o", tmp_path / "bundle")
     venv.create(tmp_path / "venv", symlinks=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     for name in ("numpy", "ml_dtypes", "apache-tvm-ffi"):
@@ -85,7 +86,7 @@ def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path):
     subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
     (home := tmp_path / "home").mkdir()
     environment = {"TVMOPS_BUNDLE": str(tmp_path / "bundle"), "PATH": "", "HOME": str(home), "TMPDIR": str(home)}
-    program = [tmp_path / "venv" / "bin" / "python", "-W", "error", "-c", _EVERY_OPERATOR]
+    program = [tmp_path / "venv" / "bin" / "python", "-W", "error", "-c", _EVERY_OPERATOR, *names.split()]
     done = subprocess.run(program, env=environment, cwd=home, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "TVM is not installed" in done.stdout
@@ -339,7 +340,7 @@ def test_a_cuda_bundle_serves_later_cards(tmp_path, random, without_jit, card, i
             assert_accurate("label_smooth", Case((normal(random, 33, 71),), {}), target="cuda")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_kit_runs_in_an_empty_environment(tmp_path):
     require_opencl()
     only, release = ["--only", "label_smooth", "--dtype", "float32"], "{}.{}".format(*sys.version_info)

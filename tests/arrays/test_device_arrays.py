@@ -49,6 +49,7 @@ def test_zero_strides(random, library):
 
 
 @pytest.mark.parametrize("dtype", sweep([np.float16, np.float64], [np.float16]))
+@pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_other_types_and_options(random, library, dtype):
     x, classes = np.round(normal(random, 6, 5, 8)).astype(dtype), random.integers(0, 9, (6, 5), np.uint8)
     for call in [

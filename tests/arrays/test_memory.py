@@ -172,7 +172,7 @@ def calls():
         yield from every_call(random, *random.integers(least, least + 70, 2))
 
 stream = calls()
-for count in (20_000, 100_000):
+for count in (20_000, int(os.environ["CALLS"])):
     for call in itertools.islice(stream, count):
         run(call)
     print(json.dumps(measure()))
@@ -182,9 +182,12 @@ for count in (20_000, 100_000):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("framework", sweep(["numpy", "torch"], ["torch"]))
-def test_a_hundred_thousand_calls_leak_nothing(framework):
+@pytest.mark.parametrize("calls", sweep([20_000, 100_000], [20_000]))
+def test_many_calls_leak_nothing(framework, calls):
     # A fixed threshold makes malloc return large blocks at once, so that only memory in use is resident.
-    done = python(LEAKS, FRAMEWORK=framework, TESTS=ROOT / "tests", MALLOC_MMAP_THRESHOLD_=1 << 17, OMP_NUM_THREADS=1)
+    done = python(
+        LEAKS, FRAMEWORK=framework, CALLS=calls, TESTS=ROOT / "tests", MALLOC_MMAP_THRESHOLD_=1 << 17, OMP_NUM_THREADS=1
+    )
     before, after = map(json.loads, done.stdout.splitlines())
     growth = {name: after[name] - before[name] for name in before}
     assert growth["files"] == growth["threads"] == 0

@@ -17,7 +17,7 @@ ON_DEVICES_IN_CI = {
     ("opencl", "label_smooth", "float16"),
     ("opencl", "sigmoid_cross_entropy_with_logits", "float32"),
     ("opencl", "softmax_cross_entropy", "float32"),
-    ("opencl", "p_norm", "float64"),
+    ("opencl", "label_smooth", "float64"),
     ("opencl", "mul", "float16"),
     ("cuda-emulated", "label_smooth", "float16"),
     ("cuda-emulated", "p_norm", "float64"),

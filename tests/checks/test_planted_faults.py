@@ -95,7 +95,9 @@ def test_a_fault_in_any_result_of_a_function(operator, function, monkeypatch):
     gradients = {"mul": 2, "linear_cross_entropy": 3}.get(operator, 1)
     count = {"": 1, "_grad": gradients, "_and_grad": 1 + gradients}[function.__name__.removeprefix(operator)]
     for position in range(count):
-        planted = spoiling(function, position, lambda first, *_: not isinstance(nested.listed(first)[0], Array))
+        planted = spoiling(
+            function, position, lambda *given: given and not isinstance(nested.listed(given[0])[0], Array)
+        )
         candidates = cases(operator)
         replace_function(monkeypatch, operator, planted)
         assert failures(operator, candidates) == {function.__name__}, position

@@ -116,4 +116,4 @@ def test_a_formula(random, operator, shapes):
 
 def test_show_prints_them():
     text = command("show", register(rms_norm), "--form", "te")
-    assert all(part in text for part in ("a Reduce, gives result", "in_w", "T.reads", 'T.axis.remap("SR"'))
+    assert all(part in text for part in ("a Reduce, gives result", "in_w", "T.reads", "T.axis.reduce"))

@@ -148,7 +148,7 @@ def seeds(target, in_ci):
 
 
 @every_kind
-@pytest.mark.parametrize(("name", "seed"), [*seeds("llvm", 3), *seeds("opencl", 2)])
+@pytest.mark.parametrize(("name", "seed"), [*seeds("llvm", 3), *seeds("opencl", 1)])
 def test_kernels_give_them_within_a_tight_bound(is_rowwise, name, seed):
     if name == "opencl":
         require_opencl()

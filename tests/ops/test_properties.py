@@ -209,7 +209,7 @@ def test_any_call_is_within_its_bound(operator, dtype, data):
 
 
 @pytest.mark.parametrize("target", [pytest.param(name, marks=marks_of(name)) for name in DEVICES], indirect=True)
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", sweep(OPERATORS, ["softmax_cross_entropy", "mul", "normalize", "label_smooth"]))
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_call_on_a_device_is_within_its_bound(operator, target, data):

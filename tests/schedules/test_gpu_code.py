@@ -78,7 +78,7 @@ def test_large_tiles_in_every_order(random, device_target, dtype):
         itertools.product(
             ("group16", "group32-nofp64"), ("sigmoid_focal_loss", "p_norm", "softmax_cross_entropy", "mul")
         ),
-        [("group16", "mul"), ("group32-nofp64", "p_norm")],
+        [("group32-nofp64", "p_norm")],
     ),
     ids="-".join,
 )

@@ -110,11 +110,11 @@ def test_refusal(text, transformed):
 
 @pytest.mark.slow
 def test_the_handler_for_gpus_on_the_emulator(emulator, monkeypatch):
-    from tvmops.tracing import jax_calls
+    from tvmops.tracing import functions, jax_calls
 
     x, norm = (driver.device_bytes(size).view(np.float32) for size in (8, 4))
     x[:], gpu = (3, 4), jax_calls.tvm_ffi.device("cuda", 0)
     buffers = [types.SimpleNamespace(device=gpu, data_ptr=lambda one=one: one.ctypes.data) for one in (x, norm)]
-    monkeypatch.setitem(jax_calls._calls, 0, (Staged("p_norm", {}, ["x"]), [((2,), "float32")]))
+    monkeypatch.setitem(jax_calls._calls, 0, (Staged(functions.of(tvmops.p_norm), {}, ["x"]), [((2,), "float32")]))
     jax_calls.handle(True, 0, *buffers)
     assert norm == 5

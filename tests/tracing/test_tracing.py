@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
-from helpers import assert_close, python, require_opencl
+from helpers import ROOT, assert_close, python, require_opencl
 from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
 from tvmops.tracing.functions import FUNCTIONS
@@ -112,13 +112,14 @@ def test_a_saved_program_trains_in_another_process(tmp_path, strict):
     torch.save((arguments, torch.autograd.grad(program(*arguments), arguments[:2])), tmp_path / "data.pt")
     python(
         """
-        import os, torch, tvmops.torch
+        import os, torch, tvmops.torch, own_operators
         os.chdir(os.environ["FOLDER"])
         arguments, expected = torch.load("data.pt")
         got = torch.autograd.grad(torch.export.load("program.pt2").module()(*arguments), arguments[:2])
         assert all((a - b).abs().max() <= 1e-6 * b.abs().max() for a, b in zip(got, expected, strict=True))
         """,
         FOLDER=tmp_path,
+        PYTHONPATH=ROOT / "tests",
     )
 
 

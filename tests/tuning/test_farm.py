@@ -95,6 +95,7 @@ def test_a_missing_tracker_or_worker_is_named(started, calls, monkeypatch):  # n
     assert "cannot listen on" in command("tracker", "--port", started[0][1], status=1)
 
 
+@pytest.mark.exhaustive
 def test_a_silent_worker_is_given_up_and_a_busy_one_is_not(started, monkeypatch):
     address, (_, *workers) = started
     said, code = [], planted(RIGHT)

@@ -310,7 +310,7 @@ def test_the_same_command_resumes(calls, stop):  # noqa: F811
     assert last.outcome in records.VERDICTS
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F811
     batch, log, arch = tmp_path / "batch.zip", tmp_path / "measured.jsonl", host.architectures()[-1]
     assert "Built 3 candidates" in command(

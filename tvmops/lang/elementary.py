@@ -118,7 +118,7 @@ def power(x: Field, parts: tuple[Field, Field], exponent: Field) -> Field:
     def limit(rising: float, falling: float) -> Field:
         return where(exponent > 0, rising, where(exponent < 0, falling, exponent + 1)).astype(real)
 
-    unbounded = where(vector_math.is_nan(x), x, limit(math.inf, 0))
+    unbounded = where(is_nan(x), x, limit(math.inf, 0))
     size = where(abs(x) < math.inf, where(x.equals(0), limit(0, math.inf), size), unbounded)
     odd_sign = (x.view(form.signed) & choose(is_whole & is_odd, -1, 0, form.signed)).view(real)
     return where(exponent.equals(0), 1, with_sign_of(odd_sign, size))
