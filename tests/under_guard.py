@@ -75,16 +75,19 @@ class Guard:
         assert max(shares) <= 1
 
 
+GUARDS = Guard(at_end=True), Guard(at_end=False)
+
+
 def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=False):
-    random, guards = np.random.default_rng(0), (Guard(at_end=True), Guard(at_end=False))
+    random = np.random.default_rng(0)
     for shape in shapes:
         for operator, case in cases(random, *shape, dtype, rare):
             for call in calls_of(random, operator, case) if operator in operators else ():
                 expected = call.run()
-                for guard in guards:
+                for guard in GUARDS:
                     guard.run(call, expected)
             if backward and operator in operators and case.options.get("reduction", "none") != "none":
-                for guard in guards:
+                for guard in GUARDS:
                     guard.run_backward(operator, case, dtype, random)
 
 

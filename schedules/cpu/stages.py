@@ -6,7 +6,7 @@ dependent operations fills that queue, and its constants do not fit the register
 
 from __future__ import annotations
 
-import functools
+import collections
 from collections.abc import Callable
 
 from tvmops.lang.field import Field, reachable
@@ -27,16 +27,24 @@ def cut(roots: list[Field], is_given: Callable[[Field], bool], depth: int) -> li
             height[given] = max(height[given], height[field] + 1)
             last_reader[given] = min(last_reader.get(given, height[field]), height[field])
 
-    @functools.cache
-    def best(top: int) -> tuple[int, list[list[Field]]]:
-        """The cost and the stages for the fields up to the height `top`."""
-        if top <= depth:
-            return 0, []
-        options = []
-        for bottom in range(top - depth, top):
-            kept = [field for field in fields if last_reader[field] <= bottom < height[field] <= top]
-            cost, later = best(bottom)
-            options.append((cost + len(kept) + 1, [kept, *later]))
-        return min(options, key=lambda option: option[0])
+    readers, highest = collections.defaultdict[int, list[int]](list), max(height.values(), default=0)
+    for field in fields:
+        readers[height[field]].append(last_reader[field])
+    #: For the fields up to each height: the least cost, and the height below which later stages take over.
+    best = [(0, 0)] * (depth + 1)
+    for top in range(depth + 1, highest + 1):
+        stores, options = 0, []
+        # A field is stored if it lies above the cut and is read at or below it.
+        pending = collections.Counter[int]()
+        for bottom in range(top - 1, top - depth - 1, -1):
+            pending.update(readers[bottom + 1])
+            stores += len(readers[bottom + 1]) - pending[bottom + 1]
+            options.append((best[bottom][0] + stores + 1, bottom))
+        best.append(min(options))
 
-    return best(max(height.values(), default=0))[1]
+    found, top = [], highest
+    while top > depth:
+        bottom = best[top][1]
+        found.append([field for field in fields if last_reader[field] <= bottom < height[field] <= top])
+        top = bottom
+    return found

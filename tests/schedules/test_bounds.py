@@ -70,6 +70,20 @@ def test_every_kernel_at_every_tail_and_width(dtype):
 
 
 @pytest.mark.slow
+def test_formulas():
+    assert_in_bounds("""
+        from calls import Call
+        from own_operators import huber, rms_norm
+        for shape in TAILS[1:] + WIDTHS + BLOCKS:
+            x, w = (np.random.default_rng(0).random(one, np.float32) for one in (shape, shape[1]))
+            for operator in (huber, rms_norm):
+                for call in (Call(operator, (x, w), {}), Call(operator.grad, (1.5, x, w), {})):
+                    for guard in GUARDS:
+                        guard.run(call, call.run())
+    """)
+
+
+@pytest.mark.slow
 def test_results_that_bypass_the_caches():
     assert_in_bounds("sweep([(8301, 1021)], operators=['label_smooth'])")
 
