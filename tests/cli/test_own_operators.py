@@ -88,7 +88,7 @@ def test_verify_asks_for_ranges_where_it_would_show_nothing():
 
 
 def test_a_workload_says_which_gradients_it_needs():
-    fields = {"call": register(huber).upper(), "x": "float32[8, 3]", "y": "float32[3]"}
+    fields = {"call": register(huber).upper(), "x": "float32[8, 3]", "y": "float32[3]", "reduction": "None"}
     for needs, variant in (({}, "11"), ({"needs": [False, True]}, "01")):
         launches = replay.rehearse(workloads.Workload.from_fields(fields | needs), "llvm")
         assert [form.name for form, _ in launches][1] == f"huber.gradient.{variant}.float32"

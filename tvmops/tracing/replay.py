@@ -67,7 +67,7 @@ def _argument(name: str, value: Any, role: Role, default: Any, is_users: bool) -
             return str(value)
     elif not (value is None or isinstance(value, Shaped) or type(value) in (int, float)):
         raise BadTypeError(f'{name} is {value!r:.40}; expected a type and a shape, such as "float32[64, 80]"')
-    return (value.written if is_users else str(value)) if isinstance(value, Word) else value
+    return (value.written if is_users and name != "reduction" else str(value)) if isinstance(value, Word) else value
 
 
 class Resolved(NamedTuple):
