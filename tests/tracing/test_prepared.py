@@ -143,9 +143,20 @@ def test_the_memo_is_bounded_and_holds_no_array(step):
     step.__defaults__ = None
     gc.collect()
     assert alive() is None
-    for size in range(1, prepared.MOST_CALLS + 50):
-        tvmops.label_smooth(np.ones(size, np.float32))
+    for size in range(2, 2 * prepared.MOST_CALLS + 100):
+        tvmops.label_smooth(np.ones(size // 2, np.float32))
     assert 0 < len(kernels.prepared) < 100
+
+
+def test_changing_shapes_mostly_pass_the_memo_by_until_one_stays():
+    for size in range(1, 1000):
+        tvmops.label_smooth(np.ones(size, np.float32))
+    assert len(kernels.prepared) < 200
+    for _ in range(2):
+        warm(lambda: tvmops.label_smooth(np.ones((2, 2), np.float32)))
+    with counting_long_ways() as counted:
+        tvmops.label_smooth(np.ones((2, 2), np.float32))
+    assert not counted
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])

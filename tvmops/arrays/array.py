@@ -267,6 +267,8 @@ def fold(own: Shape, shape: Shape) -> tuple[Shape, Shape]:
     """
     if 0 in shape or math.prod(own) == 1:
         return own, (1, 1, 1, max(math.prod(shape), 1))
+    if own == shape:
+        return own, (1, 1, math.prod(own), 1)
     padded = [1] * (len(shape) - len(own)) + list(own)
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda axis: padded[axis] > 1)]

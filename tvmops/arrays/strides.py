@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
+import itertools
+import operator
 from typing import TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -14,7 +15,7 @@ Step: TypeAlias = tuple[int, int, int]
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape, itemsize: int) -> Shape:
     """The strides of a contiguous array."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=itemsize))[::-1] if shape else ()
 
 
 def is_row_major(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -102,8 +103,7 @@ def wrap(tensor: Any) -> Array:
     return Array(_SELF, tensor, shape, dtype, start, tensor.requires_grad and _grad_enabled(), strides)
 
 
-def _is_nested(tensor: Any) -> bool:
-    return getattr(tensor, "is_nested", True)
+_is_nested = operator.attrgetter("is_nested")
 
 
 def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
@@ -113,10 +113,14 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     records, lower = _grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
     def holds(*given: Any) -> bool:
-        return bool(
+        try:
             # On a nested tensor, the test would end the process.
-            not any(map(_is_nested, given))
-            and check(*given)
+            if any(map(_is_nested, given)):
+                return False
+        except AttributeError:
+            return False
+        return bool(
+            check(*given)
             and _grad_enabled() is records
             and forward_ad._current_level < 0
             and not (records and saving_hooks(False))
@@ -143,7 +147,9 @@ def view(array: Array) -> NDArray[Any]:
 @functools.lru_cache(maxsize=256)
 def _contiguous(shape: Shape, dtype: str) -> tuple[int, Shape]:
     """The bytes of such a tensor, and its strides in elements."""
-    return math.prod(shape) * dtypes.ITEMSIZE[dtype], row_major(tuple(max(size, 1) for size in shape), 1)
+    return math.prod(shape) * dtypes.ITEMSIZE[dtype], row_major(
+        tuple(max(size, 1) for size in shape) if 0 in shape else shape, 1
+    )
 
 
 def empty(shape: Shape, dtype: str, like: Array) -> Array:

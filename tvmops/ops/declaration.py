@@ -97,21 +97,16 @@ def _inherited(kind: type[Call]) -> Iterator[Declared]:
         yield from keywords(method)
 
 
-def _checker(function: str, parameters: Sequence[Declared], start: int = 0) -> Callable[[Arguments], dict[str, Any]]:
-    """What checks the arguments of these parameters, which lie from `start` on, and gives them by name."""
-    names = [one.shown.name for one in parameters]
-    checks = [
-        (one.shown.name, one.takes.check, one.shown.default, one.is_optional) for one in parameters if one.takes.check
-    ]
-
-    def checked(arguments: Arguments) -> dict[str, Any]:
-        given = dict(zip(names, arguments[start:], strict=False))
-        for name, check, default, is_optional in checks:
-            if (value := given[name]) is not default and not (value is None and is_optional):
-                given[name] = check(function, name, value)
-        return given
-
-    return checked
+def _checker(function: str, parameters: Sequence[Declared]) -> Callable[[Arguments], dict[str, Any]]:
+    """What checks the arguments of these parameters and gives them by name. As one expression, it needs no loop."""
+    scope: dict[str, Any] = {"function": function}
+    items = []
+    for at, (shown, takes, is_optional) in enumerate(parameters):
+        scope |= {f"name{at}": shown.name, f"check{at}": takes.check, f"default{at}": shown.default}
+        is_plain = f"given[{at}] is default{at}" + f" or given[{at}] is None" * is_optional
+        otherwise = f" if {is_plain} else check{at}(function, name{at}, given[{at}])" * bool(takes.check)
+        items.append(f"name{at}: given[{at}]{otherwise}")
+    return eval(f"lambda given: {{{', '.join(items)}}}", scope)  # type: ignore[no-any-return]
 
 
 def _result(call: Call, inputs: Inputs, out: Any) -> Any:

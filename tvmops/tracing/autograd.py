@@ -117,7 +117,8 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
                 return TvmopsFunction.backward(ctx, grad_output)
         saved = ctx.saved_tensors
         if type(call := ctx.kept[0]) is prepared.Node:
-            others, gradients = list[Any](), _of_prepared(ctx, saved, grad_output)
+            others: list[Any] = []
+            gradients = _of_prepared(ctx, saved, grad_output)
         else:
             _, others, hooked = ctx.kept
             gradients = _gradients(call.copy() if hooked else call, others, saved, grad_output, ctx.needs_input_grad)

@@ -26,6 +26,8 @@ from tvmops.tracing.tape import NotRepeatable, Tape
 SIGHTINGS = 16
 #: The choices of shapes and options that are remembered, over all functions, and the tapes that each may try for.
 MOST_CALLS, _MOST_TRIES = 1024, 4
+#: After this many calls in a row that were all new, a function looks in the memo only once in `_SAMPLED` calls.
+_RESTLESS, _SAMPLED = 32, 13
 _PLAIN = frozenset((type(None), bool, int, float, str, type(...)))
 #: While a call is being prepared: autograd adds the arguments of `_with_node` that follow the tape.
 nodes: ContextVar[list[tuple[Any, ...]] | None] = ContextVar("nodes", default=None)
@@ -125,8 +127,13 @@ def memoised(function: Function) -> Callable[[Arguments], Any]:
     """What runs a call of `function`."""
     positions = [position for position, role in enumerate(function.roles.values()) if role is Role.ARRAY]
     number, memos, interceptor = function.number, kernels.prepared, kernels.interceptor.get
+    new_in_a_row = 0
 
     def call(arguments: Arguments) -> Any:
+        nonlocal new_in_a_row
+        if new_in_a_row > _RESTLESS and new_in_a_row % _SAMPLED:
+            new_in_a_row += 1
+            return function.run(arguments)
         if arguments[-1] is not None or interceptor():
             return function.run(arguments)
         # Most often the call is the one before, with the very same options. Then it needs no key.
@@ -150,6 +157,7 @@ def memoised(function: Function) -> Callable[[Arguments], Any]:
             key = ()
         if not key:
             return function.run(arguments)
+        new_in_a_row = 0 if key in memos else new_in_a_row + 1
         memo = memo_of(key)
         for replay in memo.replays:
             if (results := replay(*given)) is not None:

@@ -127,7 +127,8 @@ class FormulaCall(EarlyGradients):
         self, entry: Entry, inputs: Inputs, needs: Sequence[bool], outs: Sequence[Any], slots: Slots, read: Inputs = ()
     ) -> list[Output | None]:
         """Launch an entry that has gradients after these `slots`. `read` is what else it reads."""
-        like, found = inputs[self.first], list[_Gradient | None]()
+        like = inputs[self.first]
+        found: list[_Gradient | None] = []
         for at, (value, full, needed) in enumerate(zip(inputs, self.shapes.full, needs, strict=False)):
             out, may_fold = outs[at] if outs else None, at in self.kernels.folded
             found.append(_Gradient(self, like, value, full, out, (*inputs, *read), may_fold) if needed else None)

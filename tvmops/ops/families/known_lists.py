@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,11 @@ class Lookup:
     def __init__(self, given: Sequence[Any], is_written: bool) -> None:
         self._given, self._is_written = given, is_written
         is_plain = len(given) > 1 and type(given[0]) in libraries and not kernels.interceptor.get()
-        self._memo = prepared.memo_of(("list", len(given), is_written)) if is_plain else None
+        self._memo = None
+        # Lists whose shapes change mostly differ at an end, and are then not compared with those that are known.
+        if is_plain and type(given[-1]) in libraries:
+            with contextlib.suppress(RuntimeError):
+                self._memo = prepared.memo_of(("list", len(given), is_written, given[0].shape, given[-1].shape))
 
     def find(self) -> tuple[Tabled, str] | None:
         """The tables and the type of the norm, if the list is known."""

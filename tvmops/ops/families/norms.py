@@ -236,6 +236,10 @@ def power_of(p: float, dtype: str) -> Power:
 
 def views(shape: Shape, axes: set[int]) -> list[Shape]:
     """The ``(outer, length, inner)`` of one reduction for each run of adjacent axes, the longest run first."""
+    if len(axes) == len(shape):
+        return [(1, math.prod(shape), 1)]
+    if len(axes) == 1 and shape[at := min(axes)] != 1:
+        return [(math.prod(shape[:at]), shape[at], math.prod(shape[at + 1 :]))]
     left = list(shape)
     found: list[Shape] = []
     present = (axis for axis, size in enumerate(shape) if size != 1)

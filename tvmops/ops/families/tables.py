@@ -54,10 +54,14 @@ class Table(NamedTuple):
 
 
 def _on_host(dtype: str, arrays: Sequence[Array], strides: Sequence[int]) -> list[Table]:
-    rows = np.array([(one.start, math.prod(one.shape), stride, 0) for one, stride in zip(arrays, strides, strict=True)])
-    ends = np.cumsum((rows[:, 1] + (PIECE - 1)) // PIECE)
-    rows[1:, 3] = ends[:-1]
-    return [Table(dtype, int(ends[-1]), (int(rows[:, 1].sum()), int(ends[-1]), len(rows), address_of(rows)), rows)]
+    """A row has an array's address, size and stride, and the number of its first piece."""
+    cells: list[Any] = []
+    total = pieces = 0
+    for one, stride in zip(arrays, strides, strict=True):
+        cells += (one.start, size := math.prod(one.shape), stride, pieces)
+        total, pieces = total + size, pieces + (size + PIECE - 1) // PIECE
+    rows = np.array(cells, np.int64)
+    return [Table(dtype, pieces, (total, pieces, len(arrays), address_of(rows)), rows)]
 
 
 def _on_device(dtype: str, arrays: Sequence[Array], _: Sequence[int]) -> Iterator[Table]:
@@ -80,14 +84,16 @@ class Tabled:
     """The arrays of a list that have elements and are in `place`: in tables, or else for a launch of their own."""
 
     def __init__(self, place: Place, arrays: Sequence[Array]) -> None:
-        held, self._place = list(arrays), place
+        held, self._place, is_alone = list(arrays), place, len(arrays) == 1
         #: Those whose layout or memory a table cannot hold, each with the copy that it holds instead.
         self.copies: list[tuple[Array, Array]] = []
         #: Positions in the list: of those that are in no table, and of the others by their type.
-        self._apart, self._by_type, strides = list[int](), collections.defaultdict[str, list[int]](list), {}
+        self._apart: list[int] = []
+        self._by_type: dict[str, list[int]] = collections.defaultdict(list)
+        strides = {}
         for at, one in enumerate(arrays):
             size, strides[at] = math.prod(one.shape), 1 if one.address is not None else _stride(one)
-            if len(arrays) == 1 or not size or (size >= _LARGE and (place is HOST or not strides[at])):
+            if is_alone or not size or (size >= _LARGE and (place is HOST or not strides[at])):
                 self._apart += [at] * bool(size)
                 continue
             if not strides[at]:
@@ -112,7 +118,7 @@ class Tabled:
         other._array, other._tables = array, {}  # type: ignore[assignment]
         for dtype, (table,) in self._tables.items():
             rows = table.rows.copy()
-            rows[:, 0] = starts if len(rows) == len(starts) else starts[self._by_type[dtype]]
+            rows[::4] = starts if len(rows) == 4 * len(starts) else starts[self._by_type[dtype]]
             other._tables[dtype] = [Table(dtype, table.pieces, (*table.slots[:-1], address_of(rows)), rows)]
         return other
 
