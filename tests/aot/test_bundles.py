@@ -304,7 +304,7 @@ def test_a_bad_setting_is_named(tmp_path):
     assert "TVMOPS_JIT is 'maybe'" in python(call, check=False, TVMOPS_JIT="maybe").stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_opencl_bundle(tmp_path, random, without_jit):
     require_opencl()
     command_here("compile", "label_smooth", "--target", "opencl", "--dtype", "float16", "-o", tmp_path / "b")

@@ -96,6 +96,7 @@ def test_the_example_on_the_other_family_of_cpus(bundle, tmp_path, expected):
     assert_trains(output, "aarch64" if OTHER == "aarch64" else "x86-64-v3", expected)
 
 
+@pytest.mark.exhaustive
 def test_an_older_cpu_gets_older_code_or_an_error(bundle, tmp_path, expected):
     program = compiled(bundle, EXAMPLE, "x86-64", tmp_path)
     for cpu, arch in (("Haswell", "x86-64-v3"), ("Haswell,-fma", "x86-64-v2"), ("Nehalem", "x86-64-v2")):

@@ -38,11 +38,13 @@ def assert_as_from_the_host(library, arrange, function, arguments, options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_layout(random, library, layout):
     for call in every_function(random):
         assert_as_from_the_host(library, LAYOUTS[layout], *call)
 
 
+@pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_zero_strides(random, library):
     for call in every_function(random):
         assert_as_from_the_host(library, lambda values: np.broadcast_to(values[:1], values.shape), *call)
@@ -75,6 +77,7 @@ def test_out(random, library, layout):
     assert_same(library.get(out), library.get(focal(x, z)))
 
 
+@pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_out_may_be_an_input(random, library):
     for function, arguments, options in every_function(random, 91, 91):
         expected = library.get(call_with(library.put, function, arguments, options)[-1])

@@ -20,7 +20,6 @@ ON_DEVICES_IN_CI = {
     ("opencl", "label_smooth", "float64"),
     ("opencl", "mul", "float16"),
     ("cuda-emulated", "label_smooth", "float16"),
-    ("cuda-emulated", "p_norm", "float64"),
     ("cuda-emulated", "mul", "bfloat16"),
 }
 
@@ -30,6 +29,8 @@ def every_kernel():
         is_long = target == "llvm" and dtype not in ("float32", "bfloat16")
         is_chosen = (target, operator, dtype) in ON_DEVICES_IN_CI
         marks = [pytest.mark.slow] if is_long or is_chosen else marks_of(target, dtype)
+        # The sigmoid losses have the most kernels by far.
+        marks = [pytest.mark.exhaustive] if is_long and operator.startswith("sigmoid") else marks
         yield pytest.param(operator, dtype, target, marks=marks)
 
 

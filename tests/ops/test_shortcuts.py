@@ -84,7 +84,7 @@ STEP = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_bundle_of_recorded_calls_serves_a_repeated_upstream_gradient_and_a_compiled_program(tmp_path):
     expected = python(STEP, TVMOPS_RECORD=tmp_path / "calls.jsonl").stdout
     command("compile", "--workloads", tmp_path / "calls.jsonl", "--arch", "native", "-o", tmp_path / "bundle")

@@ -53,7 +53,7 @@ def without_float64(device):
         yield device
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", sweep(ops.catalogue(), ["softmax_focal_loss"]))
 def test_float32_is_within_its_bounds_without_float64(without_float64, name):
     report = accuracy.verify(name, "float32", target="opencl")
@@ -166,7 +166,7 @@ def test_a_missing_device_or_extra_is_named(monkeypatch):
     assert "needs PyOpenCL: install tvmops with its extra, tvmops[opencl]" in python(source, check=False).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_second_process_builds_from_the_cached_binary(tmp_path):
     source = """
     import sys, pyopencl, tvmops

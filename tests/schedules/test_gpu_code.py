@@ -52,7 +52,7 @@ def assert_no_spills(report):
     assert set(frames) == {("0", "0", "0")}, report
 
 
-@pytest.mark.parametrize("turn", sweep(range(5), [0]))
+@pytest.mark.parametrize("turn", sweep(range(5), []))
 def test_every_choice_of_every_knob(random, device_target, turn):
     def choose(spec):
         declared = templates.knobs(trace(spec)[1], machine_of(spec.target, spec.arch))
@@ -72,6 +72,7 @@ def test_large_tiles_in_every_order(random, device_target, dtype):
         assert_accurate("mul", Case((np.asfortranarray(x), np.asfortranarray(y)), {}), dtype, device_target)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "choice",
     sweep(

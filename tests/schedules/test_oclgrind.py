@@ -33,6 +33,7 @@ def test_every_kernel_is_clean(tmp_path, choice):
     assert findings(tmp_path, *choice)[:3000] == ""
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("old", "new", "text"),
     [

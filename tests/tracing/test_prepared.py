@@ -26,7 +26,7 @@ NEVER_PREPARED = {"linear", "linear by row", "global norm", "focal", "mul", "sof
 
 
 def warm(call):
-    for _ in range(2 * prepared.SIGHTINGS + 1):
+    for _ in range(4 * prepared.SIGHTINGS + 1):
         call()
 
 
@@ -152,8 +152,7 @@ def test_changing_shapes_mostly_pass_the_memo_by_until_one_stays():
     for size in range(1, 1000):
         tvmops.label_smooth(np.ones(size, np.float32))
     assert len(kernels.prepared) < 200
-    for _ in range(2):
-        warm(lambda: tvmops.label_smooth(np.ones((2, 2), np.float32)))
+    warm(lambda: tvmops.label_smooth(np.ones((2, 2), np.float32)))
     with counting_long_ways() as counted:
         tvmops.label_smooth(np.ones((2, 2), np.float32))
     assert not counted

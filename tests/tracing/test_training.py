@@ -58,7 +58,7 @@ RANK = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_on_one_cold_cache_train_as_one(tmp_path):
     def run(rank, ranks):
         store, cache = (tmp_path / f"store{ranks}").as_uri(), tmp_path / "cache"

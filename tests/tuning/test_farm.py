@@ -67,6 +67,7 @@ def test_a_job_uses_both_workers(started, calls):  # noqa: F811
         assert process.wait(30) == 0
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_dies_costs_a_retry_and_a_crash_costs_no_worker(started, tmp_path):
     address, (_, *workers) = started
     said, noted = [], json.dumps(str(tmp_path / "%d"))
@@ -87,6 +88,7 @@ def test_a_worker_that_dies_costs_a_retry_and_a_crash_costs_no_worker(started, t
     assert sum("A worker was lost" in text for text in said) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_missing_tracker_or_worker_is_named(started, calls, monkeypatch):  # noqa: F811
     monkeypatch.setattr(farm, "WAIT", 0)
     tune = ["tune", "--workloads", calls, "--key", "gpu", "--tracker"]

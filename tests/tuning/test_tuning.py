@@ -286,8 +286,8 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
     assert not emulator.memory
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("stop", sweep([signal.SIGINT, signal.SIGKILL], [signal.SIGINT]), ids=["Ctrl-C", "kill -9"])
-@pytest.mark.slow
 def test_the_same_command_resumes(calls, stop):  # noqa: F811
     log = write(calls.with_name("log"))
     arguments = ["tune", "--workloads", calls, "--log", log, "--trials", "12"]

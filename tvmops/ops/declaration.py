@@ -99,7 +99,7 @@ def _inherited(kind: type[Call]) -> Iterator[Declared]:
 
 def _checker(function: str, parameters: Sequence[Declared]) -> Callable[[Arguments], dict[str, Any]]:
     """What checks the arguments of these parameters and gives them by name. As one expression, it needs no loop."""
-    scope: dict[str, Any] = {"function": function}
+    scope: dict[str, Any] = {"__name__": __name__, "function": function}
     items = []
     for at, (shown, takes, is_optional) in enumerate(parameters):
         scope |= {f"name{at}": shown.name, f"check{at}": takes.check, f"default{at}": shown.default}
