@@ -115,7 +115,7 @@ def test_powers_at_the_edges(dtype):
     x, y = np.array([*itertools.product(bases, exponents)], dtype).T
     expected = torch.pow(torch.from_numpy(x), torch.from_numpy(y)).numpy()
     np.testing.assert_allclose(run("**", x, y), expected, rtol=1e-6)
-    assert np.isnan(run("**", x, x * np.nan)).all()
+    np.testing.assert_array_equal(run("**", x, x * np.nan), torch.pow(torch.from_numpy(x), torch.tensor(math.nan)))
     for p in exponents:
         np.testing.assert_allclose(chosen(x[y == p], 0.0, number=p), expected[y == p], rtol=1e-6, err_msg=str(p))
 

@@ -121,7 +121,7 @@ def power(x: Field, parts: tuple[Field, Field], exponent: Field) -> Field:
     unbounded = where(is_nan(x), x, limit(math.inf, 0))
     size = where(abs(x) < math.inf, where(x.equals(0), limit(0, math.inf), size), unbounded)
     odd_sign = (x.view(form.signed) & choose(is_whole & is_odd, -1, 0, form.signed)).view(real)
-    return where(exponent.equals(0), 1, with_sign_of(odd_sign, size))
+    return where(exponent.equals(0), 1, where(x.equals(1), 1, with_sign_of(odd_sign, size)))
 
 
 def peak(x: Field, over: Axes) -> Field:
