@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,8 @@ CACHE = Path(__file__).parent.parent / "build" / "test-cache"
 os.environ.update(TVMOPS_CACHE_DIR=str(CACHE), POCL_CACHE_DIR=str(CACHE / "pocl"), XDG_DATA_HOME=str(CACHE / "data"))
 # PoCL would compile each kernel a second time, for the size of its work-group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

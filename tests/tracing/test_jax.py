@@ -9,6 +9,7 @@ import torch
 import tvmops
 from emulator import driver
 from helpers import assert_close, assert_same, normal, require_module
+from own_operators import huber
 from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.tracing.staging import Staged
 
@@ -97,6 +98,7 @@ X = np.ones((2, 3), np.float32)
         ("second derivative", jax.grad(lambda x: jax.grad(tvmops.p_norm)(x).sum())),
         ("axis is 2", jax.jit(lambda x: tvmops.p_norm(x, axis=2))),
         ("expected a number", jax.jit(lambda x: tvmops.p_norm(x, x[0, 0]))),
+        ("huber: delta .* expected a number", jax.jit(lambda x: huber(x, x, delta=x[0, 0]))),
         ("x holds complex64", jax.jit(lambda x: tvmops.p_norm(x * 1j))),
         ("arrays would be written", jax.jit(lambda x: tvmops.clip_by_global_norm_([x], 1.0))),
         ("out would be written", jax.jit(lambda x: tvmops.normalize(x, out=x))),
