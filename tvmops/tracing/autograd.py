@@ -137,6 +137,8 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
 
 #: The Python part of ``apply`` only serves ``torch.func``, whose tensors are refused before they get here.
 _plain_apply = super(torch.autograd.Function, TvmopsFunction).apply
+# The engine calls this. PyTorch's own only finds out, at every step, whether the method is ``backward`` or ``vjp``.
+TvmopsFunction._backward_cls.apply = TvmopsFunction.backward
 
 
 def record(call: Call, inputs: Inputs) -> Any:
