@@ -146,6 +146,9 @@ class Array:
 
     def operand(self, shape: Shape, read_as: Shape | None = None) -> Slots:
         """The slots of an `Operand` that broadcasts to `shape`. `read_as` is our shape with other axes of length 1."""
+        if 0 in self.shape:
+            # A kernel may read an operand's first element before it finds that its rows are empty.
+            return constant(0.0)
         own, address = self.shape if read_as is None else read_as, self.address
         if address is not None:
             needed, layout = fold(own, shape)
@@ -159,8 +162,7 @@ class Array:
         strides = tuple(0 if length == 1 else next(given) for length in own)
         distinct = tuple(length if stride else 1 for length, stride in zip(own, strides, strict=True))
         needed, layout = fold(distinct, shape)
-        address = self.viewed(needed, strides).contiguous() if self.size else 0
-        return (address, dtypes.CODE[self.dtype], 0.0, *layout)
+        return (self.viewed(needed, strides).contiguous(), dtypes.CODE[self.dtype], 0.0, *layout)
 
     def drop_copies(self) -> None:
         """Let go of the copies behind the addresses that it has given, once the kernels that read them are launched."""

@@ -33,9 +33,6 @@ def slots(value: Array | float, shape: Shape, read_as: Shape | None = None) -> S
     """The slots of a checked operand."""
     if not isinstance(value, Array):
         return constant(value)
-    if not value.size:
-        # A kernel may read an operand's first element before it finds that its rows are empty.
-        return constant(0.0)
     if type(value) is Mirror and value.size == 1:
         # As an argument of the kernel it needs no copy, which would stall the stream.
         return constant(float(value.host.view().reshape(())))

@@ -53,9 +53,7 @@ class _Call:
         self.given |= dict(zip(definition.names, arguments, strict=False)) | dict(options)
         self.arrays = [self.given[name] for name in definition.names]
         own = [np.shape(one) for one in self.arrays]
-        self.formula = definition.specialise(self.given, set()).formula
-        if any(own) and (scalars := formula_shapes.misread_scalars(self.formula, own)):
-            self.formula = definition.specialise(self.given, scalars).formula
+        self.formula = definition.specialise(self.given, own).formula
         first = next((one.dtype.name for one in self.arrays if isinstance(one, np.ndarray)), "float64")
         self.precision = dtypes.PRECISION.get(first, "float32")
         self.shapes = formula_shapes.of(outline.name, definition.names, self.formula, own, self.precision)
@@ -125,7 +123,7 @@ def _gradients(
         exact, own = call.bounded([derived[at], used[at]])  # type: ignore[list-item]
         # The derived one is evaluated in float64, whatever the kernel's arithmetic.
         share = 0 if call.formula.manual is None else 1 if call.precision == "float64" else 1e-8
-        terms = Bounded(exact.value, own.error + np.where(share, share * exact.error, 0))
+        terms = Bounded(exact.value, own.error + (share * exact.error if share else 0))
         extent, shape = call.formula.arrays[at], call.arrays[at].shape
         narrowest = call.precision if call.arrays[at].dtype == np.float64 else "float32"
         found[at] = _exact(call.summed(terms, extent, call.shapes.full[at], shape), narrowest)
@@ -222,7 +220,7 @@ def _sample(definition: Definition, random: Random, name: str, arguments: Mappin
     given = {one.name: one.default for one in (*definition.outline.arrays, *definition.outline.options)} | dict(
         arguments
     )
-    formula = definition.specialise(given, set()).formula
+    formula = definition.specialise(given).formula
     lengths = [getattr(given[definition.names[at]], "shape", ())[-1:] for at in formula.whole_rows]
     values = np.asarray(
         _drawn(definition, formula, random, definition.names.index(name), shape, max([1, *itertools.chain(*lengths)]))

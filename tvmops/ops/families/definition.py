@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tvmops.arrays import adapters, validate
+from tvmops.arrays.strides import Shape
 from tvmops.errors import Error
 from tvmops.formats.spec import Entry
 from tvmops.lang.formula import Formula
@@ -21,6 +22,7 @@ from tvmops.ops import declaration
 from tvmops.ops.declaration import Declared, Takes
 from tvmops.ops.families.formula_call import FormulaCall, FormulaLoss
 from tvmops.ops.families.formula_kernels import Kernels
+from tvmops.ops.families.formula_shapes import misread_scalars
 from tvmops.runtime import kernels
 from tvmops.tracing import public
 from tvmops.tracing.functions import OPERATORS, Arguments, Function, Operator, Role
@@ -109,7 +111,7 @@ class Definition:
     def _identifier(self, function: Function) -> Callable[[Arguments], str]:
         def identify(arguments: Arguments) -> str:
             given = function.named(arguments)
-            return f"{self.specialise(given, set()).formula.digest} {self.outline.is_loss}"
+            return f"{self.specialise(given).formula.digest} {self.outline.is_loss}"
 
         return identify
 
@@ -153,9 +155,12 @@ class Definition:
             }
         return found
 
-    def specialise(self, given: Mapping[str, Any], by_row: set[int]) -> Kernels:
-        """The kernels for these arguments. The arrays `by_row` are taken as one value for each row."""
-        return self._traced(self._choice(given, by_row), given)
+    def specialise(self, given: Mapping[str, Any], shapes: Sequence[Shape] = ()) -> Kernels:
+        """The kernels for these arguments. The arrays' `shapes` show which are to be one value for each row."""
+        found = self._traced(self._choice(given), given)
+        if any(shapes) and (scalars := misread_scalars(found.formula, shapes)):
+            return self._traced(self._choice(given, scalars), given)
+        return found
 
     def forget(self) -> None:
         """Trace again, as the formula has gained a manual gradient."""

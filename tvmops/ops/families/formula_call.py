@@ -70,8 +70,8 @@ class _Gradient:
 class FormulaCall(EarlyGradients):
     """Each operator has a subclass. Its inputs are the formula's arrays, and then a loss's weight and normalizer."""
 
-    #: From the arguments by name, and the arrays that are to be taken as one value for each row, to the kernels.
-    specialise: ClassVar[Callable[[Mapping[str, Any], set[int]], Kernels]]
+    #: From the arguments by name, and the arrays' shapes, to the kernels.
+    specialise: ClassVar[Callable[[Mapping[str, Any], Sequence[Shape]], Kernels]]
     reduced = False
 
     def prepare(self, /, **given: Any) -> Inputs:
@@ -95,9 +95,7 @@ class FormulaCall(EarlyGradients):
                     self.name, name, came, f"it on {first.place.device.name}, as the first array is"
                 )
 
-        self.kernels = type(self).specialise(given, set())
-        if any(shapes) and (scalars := formula_shapes.misread_scalars(self.kernels.formula, shapes)):
-            self.kernels = type(self).specialise(given, scalars)
+        self.kernels = type(self).specialise(given, shapes)
         self.shapes = formula_shapes.of(self.name, names, self.kernels.formula, shapes, self.precision)
         self.numbers = [given[name] for name in self.kernels.formula.numbers]
         return inputs
