@@ -14,6 +14,7 @@ from helpers import loading
 from tvmops import ops
 from tvmops.checks import accuracy
 from tvmops.checks.suite import Case, stored
+from tvmops.lang.graph import PIECE
 from tvmops.runtime import artifact, kernels, opencl, tuned
 
 operator, dtype, *fault = sys.argv[1:]
@@ -22,6 +23,8 @@ function, *companions = ops.catalogue()[operator].functions
 # Small shares bring every regime within reach of small arrays.
 KNOBS = {"map_threads": 64, "map_vectors": 1, "reduce_threads": 64, "reduce_vectors": 1}
 KNOBS |= {"matmul_threads": 64, "matmul_large_from": 1}
+#: One for each variant of the norms.
+POWERS = (0, 1, 2, 3, math.inf, 2.5, 1.5, 0.3)
 
 
 def values(*shape):
@@ -40,7 +43,7 @@ def losses():
 
 
 def norms():
-    for p in (0, 1, 2, 3, math.inf, 2.5, 1.5, 0.3):
+    for p in POWERS:
         for shape, axis in (((2, 2100), 1), ((5, 3), 1), ((90, 9), 0), ((3, 2, 5), (0, 2))):
             x = random.standard_normal(shape)
             x[0] = 0
@@ -81,7 +84,11 @@ def normalisations():
 
 
 def lists():
-    yield ([values(43, 13), values(1), values(0)],), {"max_norm": 1} if operator.endswith("_") else {}
+    # A single array has a launch of its own, and several have a table.
+    for arrays in ([values(43, 13)], [values(43, 13), values(1), values(0), values(PIECE + 5)]):
+        yield (arrays,), {"max_norm": 1} if operator.endswith("_") else {}
+    for p in POWERS if operator == "global_norm" else ():
+        yield ([values(43, 13), values(1)],), {"p": p}
 
 
 CALLS = {
@@ -134,4 +141,5 @@ with loading(knobs):
         list(accuracy.through_autograd(operator, case, dtype, random, "opencl"))
     library.queue.finish()
     forms = [form for entry in ops.catalogue()[operator].own_entries for form in entry.forms("opencl")]
-    assert not [form for form in forms if form[1] == dtype and (form[0], device, *form[1:]) not in kernels.loaded]
+    missed = [form for form in forms if form[1] == dtype and (form[0], device, *form[1:]) not in kernels.loaded]
+    assert not missed, [(form[0].name, *form[1:]) for form in missed]
