@@ -137,6 +137,7 @@ def test_derived_gradients_are_those_of_pytorch(is_rowwise):
             np.testing.assert_allclose(
                 exact.value, wanted, rtol=1e-9, atol=1e-11 * abs(wanted).max(), err_msg=str(seed)
             )
+            assert np.isfinite(exact.allowed).all(), f"verify would accept anything for seed {seed}"
 
 
 def seeds(target, in_ci):

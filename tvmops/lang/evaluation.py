@@ -80,8 +80,7 @@ class Bounds:
             given = tuple(map(self._narrowed, value.arguments, given))
         operation, result = value.operation, in_numpy(value, [one.value for one in given], self._length)
         if operation in _TESTS:
-            (a, a_error), (b, b_error) = given
-            return Bounded(result, (a_error + b_error > 0) & ~(np.abs(a - b) > a_error + b_error) & ~np.isnan(a + b))
+            return Bounded(result, self._is_doubtful(value, *given))
         if operation in _LOGIC:
             return Bounded(result, sum(np.asarray(one.error, bool).astype(int) for one in given) > 0)
         wide, limits = precision == "float64", np.finfo(precision)
@@ -94,6 +93,15 @@ class Bounds:
             error = error + _product(np.where(size < np.inf, size, 0) + error, bound + ROUNDING[1]) + 4 * limits.tiny
             error = np.where((size > limits.max / 2) & (size < np.inf), np.inf, error)
         return Bounded(result, error)
+
+    def _is_doubtful(self, test: Value, a: Bounded, b: Bounded) -> Any:
+        margin = a.error + b.error
+        is_close = (margin > 0) & ~(np.abs(a.value - b.value) > margin) & ~np.isnan(a.value + b.value)
+        pairs = (test.arguments, test.arguments[::-1])
+        if any(peak.operation == "max" and peak.arguments[0].key == row.key for peak, row in pairs):
+            # Some element equals the row's own maximum. If only one comes close, it is that one.
+            return is_close & (in_numpy(Value("sum", test.arguments), [is_close], self._length) > 1)
+        return is_close
 
     def _of_row(self, value: Value, row: Bounded, is_wide: bool) -> Any:
         if value.operation == "peak":
