@@ -92,6 +92,16 @@ def test_opencl_gets_nvidia_s_driver_beside_the_listed_ones(kit, tmp_path, monke
 
 
 @pytest.mark.slow
+def test_the_kit_s_tests_need_nothing_outside_it(tmp_path):
+    add = "import pack, pathlib, sys; pack.add_programs(pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", add, tmp_path], cwd=ROOT / "tools" / "kit", check=True)
+    collect = "import pytest, sys; sys.modules['tvm'] = None; sys.exit(pytest.main(['--collect-only', 'tests']))"
+    alone = {**os.environ, "PYTHONPATH": ""}
+    done = subprocess.run([sys.executable, "-c", collect], cwd=tmp_path, env=alone, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_rehearsal_of_a_small_kit(tmp_path):
     require_program("g++")

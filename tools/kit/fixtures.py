@@ -1,15 +1,9 @@
 """The kit's ``conftest.py``. The tests' own one would hide the kit's bundle, and needs TVM."""
 
-import sys
-from unittest import mock
-
 import numpy as np
 import pytest
 
 from tvmops.runtime import places
-
-# The tests' helpers import this for one function, which compiles a formula. No test in the kit calls that.
-sys.modules["tvmops.lang.graph"] = mock.NonCallableMock()
 
 
 def pytest_configure(config):

@@ -28,7 +28,7 @@ LIMIT = 60_000_000
 PACKAGES = ("numpy", "ml_dtypes", "click", "loky", "rich", "threadpoolctl", "platformdirs", "pyopencl", "pytest")
 #: These come first in each step, since the most depends on them.
 FIRST = ("sigmoid_focal_loss", "mul", "softmax_cross_entropy", "linear_cross_entropy", "p_norm")
-TESTS = ("runtime/test_real_gpu.py", "arrays/test_device_arrays.py", "helpers.py", "libraries.py")
+TESTS = ("runtime/test_real_gpu.py", "arrays/test_device_arrays.py", "calls.py", "helpers.py", "libraries.py")
 #: Python runs this as it starts, in every process of a rehearsal.
 SITECUSTOMIZE = """\
 from pathlib import Path
