@@ -73,6 +73,7 @@ def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
     yield "label_smooth", Case((x, weights(columns)), {})
     yield "mul", Case((x, values(columns, other)), {})
     yield "mul", Case((values(other, rows).T, values(columns, other).T), {})
+    yield "linear", Case((x, values(other, columns), values(other)), {})
     yield "global_norm", Case(([x, values(rows)],), {})
     yield "clip_by_global_norm_", Case(([x, values(rows)],), {"max_norm": 0.01})
     for axis in (None, 0, 1):
@@ -121,6 +122,8 @@ def _result_shape(operator, case):
     (x, *rest), options = case
     if operator == "mul":
         return len(x), rest[0].shape[1]
+    if operator == "linear":
+        return len(x), len(rest[0])
     if options.get("reduction", "none") != "none" or (operator == "p_norm" and options["axis"] is None):
         return ()
     if operator.startswith(("softmax", "linear", "p_norm")):

@@ -65,7 +65,11 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_the_public_names_are_the_operators():
     functions = {function.__name__ for operator in ops.catalogue().values() for function in operator.functions}
-    assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions}
+    assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions} - {
+        # These serve the drop-in.
+        "linear",
+        "linear_grad",
+    }
 
 
 def test_the_stub_is_current():

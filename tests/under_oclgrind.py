@@ -60,6 +60,10 @@ def products():
     yield (library.put(stored(np.ones((5, 9)), dtype).T), library.put(stored(np.ones((3, 5)), dtype).T)), {}
 
 
+def layers():
+    yield (values(67, 19), values(37, 19), values(37)), {}
+
+
 def softmax_losses():
     is_focal = operator == "softmax_focal_loss"
     for own in [{"gamma": 2}, {"gamma": 9}] if is_focal else [{"label_smoothing": 0.1}]:
@@ -95,6 +99,7 @@ CALLS = {
     "clip_by_global_norm_": lists,
     "global_norm": lists,
     "label_smooth": smoothings,
+    "linear": layers,
     "linear_cross_entropy": heads,
     "mul": products,
     "normalize": normalisations,

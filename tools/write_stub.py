@@ -36,7 +36,7 @@ def stub():
     declared = {
         function.__name__: function
         for one in ops.catalogue().values()
-        if not one.is_users
+        if one.name in tvmops.__all__
         for function in one.functions
     }
     others = sorted(

@@ -2,6 +2,7 @@
 
 from tvmops import lang
 from tvmops.errors import Error
+from tvmops.ops import linear as _linear  # noqa: F401
 from tvmops.ops.clip_by_global_norm_ import clip_by_global_norm_
 from tvmops.ops.decorators import elementwise, rowwise
 from tvmops.ops.global_norm import global_norm

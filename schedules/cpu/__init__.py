@@ -15,24 +15,20 @@ from tvmops.schedules.cpu.operands import single_value
 from tvmops.schedules.cpu.program import Program
 from tvmops.schedules.knobs import resolve
 
-_TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine], tuple[Knob, ...]]]] = {
-    Map: (elementwise.schedule, elementwise.knobs),
-    Scalars: (elementwise.schedule_scalars, lambda _: ()),
-    Reduce: (reduce.schedule, reduce.knobs),
+_TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Any, Machine], tuple[Knob, ...]]]] = {
+    Map: (elementwise.schedule, lambda _, machine: elementwise.knobs(machine)),
+    Scalars: (elementwise.schedule_scalars, lambda *_: ()),
+    Reduce: (reduce.schedule, lambda _, machine: reduce.knobs(machine)),
     Matmul: (matmul.schedule, matmul.knobs),
-    Pieces: (pieces.schedule, lambda _: ()),
-    Copy: (copy.schedule, lambda _: ()),
+    Pieces: (pieces.schedule, pieces.knobs),
+    Copy: (copy.schedule, lambda *_: ()),
 }
-
-
-def _knobs(step: Step, machine: Machine) -> tuple[Knob, ...]:
-    return pieces.knobs(step, machine) if isinstance(step, Pieces) else _TEMPLATES[type(step)][1](machine)
 
 
 def knobs(steps: list[Step], machine: Machine) -> tuple[Knob, ...]:
     """The knobs of the templates that `steps` use."""
     widths = tuple(size for size in (16, 32, 64) if size <= machine.vector_bytes)
-    own = dict.fromkeys(knob for step in steps for knob in _knobs(step, machine))
+    own = dict.fromkeys(knob for step in steps for knob in _TEMPLATES[type(step)][1](step, machine))
     return Knob("vector_bytes", machine.vector_bytes, widths), *own
 
 

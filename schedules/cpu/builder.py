@@ -171,3 +171,17 @@ class Function(Body):
         for source in self.imports.values():
             body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body)
         return tirx.PrimFunc(self.parameters, body, ir.PrimType("int32")).with_attr("global_symbol", self.name)
+
+
+def transpose(f: Function, vectors: list[Expr]) -> list[Expr]:
+    """The columns of a square of `vectors`: each round exchanges one bit of the row with that bit of the lane."""
+    lanes, bit = len(vectors), 1
+    while bit < lanes:
+        low = [lane if not lane & bit else lanes + lane - bit for lane in range(lanes)]
+        high = [lane + bit if not lane & bit else lanes + lane for lane in range(lanes)]
+        vectors = [
+            f.let(shuffle([vectors[row & ~bit], vectors[row | bit]], high if row & bit else low))
+            for row in range(lanes)
+        ]
+        bit *= 2
+    return vectors

@@ -11,8 +11,7 @@ from tvm import tirx
 from tvmops import dtypes
 from tvmops.lang.graph import Copy
 from tvmops.schedules.builder import Expr, least, quotient, remainder
-from tvmops.schedules.cpu.builder import Memory
-from tvmops.schedules.cpu.packing import transpose
+from tvmops.schedules.cpu.builder import Memory, transpose
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count

@@ -15,6 +15,8 @@ class Machine(NamedTuple):
 
     vector_bytes: int
     registers: int
+    #: LLVM's name for its dot product of bfloat16 pairs, for vectors of some ``{bits}``.
+    pair_intrinsic: str = ""
 
     def lanes(self, dtype: str) -> int:
         """The elements in one register."""
@@ -26,7 +28,9 @@ MACHINES = {
     "x86-64-v2": Machine(16, 16),
     "x86-64-v3": Machine(32, 16),
     "x86-64-v4": Machine(64, 32),
+    "x86-64-v4-bf16": Machine(64, 32, "llvm.x86.avx512bf16.dpbf16ps.{bits}"),
     "aarch64": Machine(16, 32),
+    "aarch64-bf16": Machine(16, 32, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
 }
 
 

@@ -15,7 +15,6 @@ from tvmops import dtypes
 from tvmops.formats.spec import Knob
 from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr
-from tvmops.schedules.fields import the_one
 from tvmops.schedules.gpu import tensor_cores
 from tvmops.schedules.gpu.builder import small
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
@@ -42,7 +41,7 @@ def _sides(threads: int) -> tuple[int, int]:
 
 def _write(f: Kernel, step: Matmul, vectors: int, /) -> None:
     """A thread owns `vectors` by `vectors` squares of sums. They lie apart, so that a warp's reads do not conflict."""
-    dtype = the_one("product", step.store).dtype
+    dtype = step.product.dtype
     lanes, (down, across) = VECTOR_BYTES // dtypes.ITEMSIZE[dtype], _sides(f.threads)
     terms = f.program.knobs["matmul_depth_bytes"] // dtypes.ITEMSIZE[dtype]
     block = Block(f, step, down * vectors * lanes, across * vectors * lanes, terms)
@@ -82,10 +81,9 @@ def _write(f: Kernel, step: Matmul, vectors: int, /) -> None:
 
 def schedule(program: Program, step: Matmul) -> None:
     """Add the launches of `step`."""
-    product = the_one("product", step.store)
+    product = step.product
     write: Callable[[Kernel, Matmul, int], None]
-    are_halves = all(the_one("array", factor).dtype == "uint16" for factor in product.inputs)
-    if are_halves and program.dtype in program.machine.tensor_types:
+    if step.factor_types == {program.dtype} and program.dtype in program.machine.tensor_types:
         write, threads, sides = tensor_cores.write, tensor_cores.THREADS, tensor_cores.SMALL_TILE
     else:
         write, threads = _write, program.knobs["matmul_threads"]

@@ -72,7 +72,7 @@ class Block:
     """One tile of the result, `height` by `width`."""
 
     def __init__(self, f: Kernel, step: Matmul, height: int, width: int, terms: int) -> None:
-        self._f, self._step, self.product = f, step, the_one("product", step.store)
+        self._f, self._step, self.product = f, step, step.product
         f.resident_threads = f.threads
         self._rows, self._columns = (f.slot(axis.name) for axis in self.product.axes)
         down, across = quotient(self._rows + (height - 1), height), f.let(quotient(self._columns + (width - 1), width))
@@ -111,6 +111,7 @@ class Block:
             known = {self.product: sums}
             for field in reachable([store], stop=lambda field: field is self.product):
                 if kind_of(field) == "array":
-                    known[field] = memory.begin_read(at, count, len(sums))()
+                    given = f.array(name_of(field), field.dtype)
+                    known[field] = given.begin_read(at if field.axes[1:] else column, count, len(sums))()
             lanes = ({field: values[lane] for field, values in known.items()} for lane in range(len(sums)))
             memory.write(at, [f.values(lane.get)[store] for lane in lanes], count)

@@ -92,7 +92,7 @@ def spoiling(function, position, when=lambda *_: True):
 
 @pytest.mark.parametrize(("operator", "function"), FUNCTIONS, ids=[function.__name__ for _, function in FUNCTIONS])
 def test_a_fault_in_any_result_of_a_function(operator, function, monkeypatch):
-    gradients = {"mul": 2, "linear_cross_entropy": 3}.get(operator, 1)
+    gradients = {"mul": 2, "linear": 3, "linear_cross_entropy": 3}.get(operator, 1)
     count = {"": 1, "_grad": gradients, "_and_grad": 1 + gradients}[function.__name__.removeprefix(operator)]
     for position in range(count):
         planted = spoiling(

@@ -181,6 +181,13 @@ class Drawing:
         x, y = self.values((*left, *depth), reach=0.4), self.values((*depth[::-1], *right), reach=0.4)
         return Case((x, y), {"x_num_col_dims": len(left), "y_num_col_dims": len(depth)})
 
+    def linear(self):
+        rows, features, outputs = self.shape(0, 2), self.size(most=300), self.size(most=70)
+        x, w = (
+            self.values((*own, features), reach=0.4) for own in ((1, 3) if math.prod(rows) > 300 else rows, [outputs])
+        )
+        return Case((x, w, self.values((outputs,), reach=0.4))[: self.pick(2, 3)], {})
+
     def global_norm(self):
         p = self.power()
         shapes = [self.shape(0, 3, may_be_empty=p >= 0) for _ in range(self.pick(1, 2, 5))]

@@ -66,7 +66,7 @@ def _library(family: str, contents: Contents, compiled: Mapping[KernelSpec, byte
     from tvmops.compiler import entry, toolchain
 
     own = {arch: kernels for arch, kernels in contents.items() if host.family(arch) == family}
-    parts = {prefix(spec): code.split(b"\0", 1) for spec, code in compiled.items() if spec.arch in own}
+    parts = {prefix(spec): code.split(b"\0", 1) for spec, code in compiled.items() if host.family(spec.arch) == family}
     plans = entry.PREAMBLE + "".join(source.decode() for source, _ in parts.values())
     launcher = llvm.LAUNCHER_SOURCE.read_text()
     files: dict[str, str | bytes] = {"tvmops.h": header, "launcher.c": launcher}

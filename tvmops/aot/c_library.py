@@ -12,6 +12,7 @@ from tvmops.aot.contents import Contents, prefix
 from tvmops.aot.interface import Function
 from tvmops.formats.buckets import PRODUCT, Bucket
 from tvmops.formats.spec import Form, Kind
+from tvmops.runtime import host
 
 _MEMBERS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.ARRAY: "const void *"}
 
@@ -109,7 +110,7 @@ def exports(kernels: Contents, header: str, launcher: str) -> list[str]:
 
 def source(kernels: Contents, plans: str) -> str:
     """The C source of the library for one family of CPUs, around the source of its kernels' `plans`."""
-    levels = (arch.partition("-v")[2] or "1" for arch in kernels)
+    levels = (str(int(host.base(arch).partition("-v")[2] or 1) + (host.base(arch) != arch)) for arch in kernels)
     functions = interface.functions(form for forms in kernels.values() for form in forms)
     return "\n".join(
         [

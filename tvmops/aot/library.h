@@ -25,7 +25,7 @@ typedef struct {
 
 static int has_bits(unsigned word, unsigned bits) { return (word & bits) == bits; }
 
-// The level of the x86-64 psABI, from 1 to 4. The system must also save the registers of that level.
+// The level of the x86-64 psABI, from 1 to 4, or 5 with AVX512-BF16. The system must also save the registers of that level.
 static int cpu_level(void) {
   unsigned a, b, d, basic = 0, extended = 0, later = 0, unused, saved = 0;
   __get_cpuid(1, &a, &b, &basic, &d);
@@ -39,8 +39,15 @@ static int cpu_level(void) {
       !has_bits(later, bit_BMI | bit_AVX2 | bit_BMI2) || !has_bits(saved, 0x06))
     return 2;
   unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL;
-  return has_bits(later, avx512) && has_bits(saved, 0xe6) ? 4 : 3;
+  if (!has_bits(later, avx512) || !has_bits(saved, 0xe6)) return 3;
+  __get_cpuid_count(7, 1, &a, &b, &unused, &d);
+  return has_bits(a, 1 << 5 /* AVX512-BF16 */) ? 5 : 4;
 }
+#elif defined(__linux__)
+#include <sys/auxv.h>
+
+// 2 with Arm's instructions for bfloat16.
+static int cpu_level(void) { return getauxval(AT_HWCAP2) & (1 << 14) /* HWCAP2_BF16 */ ? 2 : 1; }
 #else
 static int cpu_level(void) { return 1; }
 #endif

@@ -12,18 +12,20 @@ from tvmops.formats import buckets
 from tvmops.formats.buckets import Bucket
 from tvmops.formats.spec import Form, KernelSpec
 from tvmops.formats.workloads import Workload
+from tvmops.lang.graph import Matmul
 from tvmops.runtime import host, tuned
 from tvmops.tracing import replay
 
 _DEFAULTS = {
-    "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4"),
-    "aarch64": ("aarch64",),
+    "x86-64": ("x86-64", "x86-64-v3", "x86-64-v4", "x86-64-v4-bf16"),
+    "aarch64": ("aarch64", "aarch64-bf16"),
     "cuda": ("sm_75", "sm_80", "sm_90"),
     "opencl": ("group256", "group256-nofp64"),
 }
 _ALIASES = {"amd64": "x86-64", "arm64": "aarch64", "x86-64-v1": "x86-64"}
 #: LLVM's names for the flags of `host.x86_levels`, where they differ from those of Linux.
 _FLAGS = {"sahf": "lahf_lm", "sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm"}
+_FLAGS["avx512bf16"] = "avx512_bf16"
 
 
 def _instruction_set(given: str) -> str:
@@ -31,10 +33,12 @@ def _instruction_set(given: str) -> str:
     import tvm
     from tvm.target import codegen
 
+    from tvmops.schedules.cpu.machine import MACHINES
+
     if given == "native":
         return host.architectures()[-1]
     name = given.replace("x86_64", "x86-64")
-    if (name := _ALIASES.get(name, name)) in ("x86-64", "aarch64"):
+    if (name := _ALIASES.get(name, name)) in MACHINES:
         return name
     x86, arm = ({"kind": "llvm", "mtriple": f"{machine}-linux-gnu"} for machine in ("x86_64", "aarch64"))
     x86_names, arm_names = ([*map(str, codegen.llvm_get_cpu_archlist(tvm.target.Target(one)))] for one in (x86, arm))
@@ -42,9 +46,10 @@ def _instruction_set(given: str) -> str:
         features = codegen.llvm_get_cpu_features(tvm.target.Target({**x86, "mcpu": name}))
         return host.x86_levels(" ".join(_FLAGS.get(str(feature), str(feature)) for feature in features))[-1]
     if name in arm_names:
-        return "aarch64"
+        features = codegen.llvm_get_cpu_features(tvm.target.Target({**arm, "mcpu": name}))
+        return host.arm_levels(" ".join(map(str, features)))[-1]
     close = "".join(f", such as {one}" for one in difflib.get_close_matches(name, x86_names + arm_names, 1))
-    expected = f"x86-64, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, native or LLVM's name of a CPU{close}"
+    expected = f"{', '.join(MACHINES)}, native or LLVM's name of a CPU{close}"
     raise BadValueError(f"the architecture is {given!r}; expected {expected}")
 
 
@@ -93,11 +98,20 @@ def for_workloads(
     return {form: found.get(form) for form in _with_shared(found, target)}
 
 
+def _multiplies_bfloat16(form: Form) -> bool:
+    from tvmops.compiler.tracing import trace
+
+    steps = trace(KernelSpec(*form, "llvm", ""))[1] if form.dtype == "bfloat16" else ()
+    return any(isinstance(step, Matmul) and step.multiplies_bfloat16 for step in steps)
+
+
 def specs(form: Form, sizes: list[dict[str, int]] | None, target: str, arch: str) -> list[tuple[Bucket, KernelSpec]]:
     """The kernels of `form`: one for each tuned bucket that holds one of `sizes`, and last the default."""
     is_indirect = form.entry.is_shared or form.dtype in form.entry.intermediate_types
     if arch.endswith("-nofp64") and form.dtype == "float64" and not is_indirect:
         return []
+    if host.base(arch) != arch and not _multiplies_bfloat16(form):
+        arch = host.base(arch)
     known = tuned.choices(form, target, arch, host.cpu_name(), tuned.declared_now, travels=True)
     return [
         (bucket, KernelSpec(*form, target, arch, knobs))

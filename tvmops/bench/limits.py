@@ -59,7 +59,7 @@ def flops_per_second(threads: int) -> float:
     """float32 operations in independent chains of multiply-adds that never leave the registers."""
     from tvmops.compiler import toolchain
 
-    lanes, features = _VECTORS.get(host.architectures()[-1], (4, ""))
+    lanes, features = _VECTORS.get(host.base(host.architectures()[-1]), (4, ""))
     chains = [f"chain{number}" for number in range(_CHAINS)]
     source = _MULTIPLY.format(
         lanes=lanes,

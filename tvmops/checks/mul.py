@@ -13,25 +13,29 @@ from tvmops import dtypes
 from tvmops.checks.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored
 
 
-def _flat(array: Any, split: int) -> Any:
+def flat(array: Any, split: int) -> Any:
+    """`array` as a matrix whose rows are its axes before `split`."""
     return array.reshape(math.prod(array.shape[:split]), math.prod(array.shape[split:]))
 
 
-def _product(left: Values, right: Values, shape: tuple[int, ...]) -> Exact:
+def exact_product(left: Values, right: Values, shape: tuple[int, ...]) -> Exact:
+    """The product of two matrices, in `shape`."""
     value, magnitude = real(left) @ real(right), np.abs(real(left)) @ np.abs(real(right))
     return Exact(value.reshape(shape), magnitude.reshape(shape), max(1e-5, len(right) * 2.0**-24))
 
 
 def _reference(x: Values, y: Values, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Exact:
     shape = x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
-    return _product(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims), shape)
+    return exact_product(flat(x, x_num_col_dims), flat(y, y_num_col_dims), shape)
 
 
 def _gradients(
     grad_output: Values, x: Values, y: Values, x_num_col_dims: int = 1, y_num_col_dims: int = 1
 ) -> tuple[Exact, Exact]:
-    grad = _flat(grad_output, x_num_col_dims)
-    return _product(grad, _flat(y, y_num_col_dims).T, x.shape), _product(_flat(x, x_num_col_dims).T, grad, y.shape)
+    grad = flat(grad_output, x_num_col_dims)
+    return exact_product(grad, flat(y, y_num_col_dims).T, x.shape), exact_product(
+        flat(x, x_num_col_dims).T, grad, y.shape
+    )
 
 
 def _cases(random: Random, dtype: str) -> Iterator[Case]:
@@ -39,7 +43,8 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
         return stored(random.standard_normal(shape), dtype)
 
     sizes = ((1, 1, 1), (7, 3, 5), (1, 700, 91), (91, 700, 1), (131, 277, 263), (601, 19, 1100), (5, 0, 4), (0, 3, 2))
-    for rows, depth, columns in sizes:
+    # The last one's sum is cut into parts.
+    for rows, depth, columns in (*sizes, (31, 2100, 29)):
         yield Case((values(rows, depth), values(depth, columns)), {})
         yield Case((values(depth, rows).T, values(columns, depth).T), {})
     yield Case((values(2, 3, 4, 5), values(5, 4, 3, 2)), {"x_num_col_dims": 2, "y_num_col_dims": 2})
@@ -51,7 +56,7 @@ def _factors(split: int, random: Random, shape: tuple[int, ...], columns: int) -
 
 
 def _formula(x: Any, y: Any, x_num_col_dims: int = 1) -> Any:
-    return (_flat(x, x_num_col_dims) @ y).reshape(*x.shape[:x_num_col_dims], -1)
+    return (flat(x, x_num_col_dims) @ y).reshape(*x.shape[:x_num_col_dims], -1)
 
 
 def _numpy_formula(
@@ -61,8 +66,8 @@ def _numpy_formula(
     x, y = x.astype(np.float32, copy=False), y.astype(np.float32, copy=False)
 
     def backward(grad: Values) -> tuple[Values, ...]:
-        grad = _flat(grad.astype(np.float32, copy=False), x_num_col_dims)
-        return (grad @ y.T).reshape(x.shape), _flat(x, x_num_col_dims).T @ grad
+        grad = flat(grad.astype(np.float32, copy=False), x_num_col_dims)
+        return (grad @ y.T).reshape(x.shape), flat(x, x_num_col_dims).T @ grad
 
     return _formula(x, y, x_num_col_dims), backward
 

@@ -21,6 +21,8 @@ def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
         if name.strip().lower() != arch:
             click.echo(f"{name} runs the code of {arch}.", err=True)
     archs = list(dict.fromkeys(found.values())) or list(selection.default_architectures(target))
+    # Such a bundle also serves CPUs without the instruction for bfloat16, at the cost of a few kernels.
+    archs = list(dict.fromkeys(one for arch in archs for one in (host.base(arch), arch)))
     for arch in archs if target == "llvm" else ():
         toolchain.require(host.family(arch))
     return archs

@@ -18,10 +18,11 @@ from tvmops.schedules.cpu.machine import machine_of
 
 def _target(arch: str) -> Any:
     system = "apple-darwin" if platform.system() == "Darwin" else "linux-gnu"
-    if arch == "aarch64":
-        machine: dict[str, Any] = {"mtriple": f"aarch64-{system}", "mattr": ["+neon"]}
+    has_pairs = host.base(arch) != arch
+    if host.family(arch) == "aarch64":
+        machine: dict[str, Any] = {"mtriple": f"aarch64-{system}", "mattr": ["+neon", *["+bf16"] * has_pairs]}
     else:
-        machine = {"mtriple": f"x86_64-{system}", "mcpu": arch}
+        machine = {"mtriple": f"x86_64-{system}", "mcpu": host.base(arch), "mattr": ["+avx512bf16"] * has_pairs}
     # The loops come vectorised and unrolled, so level 3 only takes longer.
     return tvm.target.Target({"kind": "llvm", "opt-level": 2, **machine})
 

@@ -34,6 +34,8 @@ class Source:
     #: For a table or a column: the parameter that gives its length, and the value where it has none.
     length: str = ""
     default: float = 0
+    #: For an array of numbers: their float type, which tells the two half types apart.
+    holds: str = ""
 
 
 def _binary(operation: str, swap: bool = False) -> Callable[[Field, Value], Field]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tvmops.formats.plan import Size
 from tvmops.formats.spec import KernelSpec
-from tvmops.lang.field import Axis, Field, Source, where
+from tvmops.lang.field import Axis, Field, Source, reachable, where
 from tvmops.lang.storage import decode, encode, stored_as
 
 Axes: TypeAlias = tuple[Axis, ...]
@@ -53,7 +54,11 @@ class Graph:
         """An array of `dtype`; by default one of the kernel's type, in the type of its arithmetic."""
         if dtype:
             return placeholder(axes, dtype, Source("array", name))
-        return decode(placeholder(axes, stored_as(self.dtype), Source("array", name)), self.dtype, self.precision)
+        return self.floats(name, axes, self.dtype)
+
+    def floats(self, name: str, axes: Axes, dtype: str) -> Field:
+        """An array of any float type, in the type of the arithmetic."""
+        return decode(placeholder(axes, stored_as(dtype), Source("array", name, holds=dtype)), dtype, self.precision)
 
     def piece(self, name: str, axes: Axes) -> tuple[Field, Field]:
         """For `Pieces`: an array of the kernel's type as `array` gives it, and as it is stored."""
@@ -171,13 +176,31 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Matmul:
-    """Write `store`, an elementwise function of a `product` and perhaps of the array `name`, to that array.
+    """Write `store` to the array `name`. It is an elementwise function of a `product`, of that array, and of arrays
+    with one value for each column.
 
-    Each factor is an array ``a`` with the integer parameter ``a_transposed``, which says that it is column-major.
+    Each factor is an array ``a`` of `Graph.floats`, in a type of its own. The integer parameter ``a_transposed`` says
+    that it is column-major.
     """
 
     name: str
     store: Field
+    #: Whether a row of the result has the same bits whatever rows come with it, and under any knobs.
+    is_steady: bool = False
+
+    @functools.cached_property
+    def product(self) -> Field:
+        (found,) = (field for field in reachable([self.store]) if field.source and field.source.kind == "product")
+        return found
+
+    @property
+    def factor_types(self) -> set[str]:
+        """The float types that the factors are stored in."""
+        return {field.source.holds for field in reachable(self.product.inputs) if field.source}
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return (self.factor_types, self.product.dtype) == ({"bfloat16"}, "float32")
 
 
 @dataclass(frozen=True)

@@ -6,31 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvmops import dtypes
 from tvmops.arrays import adapters, matrix, operands, validate
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.matrix import Matrix
 from tvmops.arrays.output import Output, needs_and_outs
-from tvmops.formats.spec import Entry, Kind, params, sizes
-from tvmops.lang.graph import Graph, Matmul, Step, product
-from tvmops.ops.declaration import (
-    Floats,
-    declare,
-)
+from tvmops.ops.declaration import Floats, declare
+from tvmops.ops.families import products
 from tvmops.tracing.call import Call, Saved
-
-
-def _product(graph: Graph) -> list[Step]:
-    """``scale · left · right``."""
-    rows, depth, columns = graph.axes("rows depth columns")
-    left, right = graph.array("left", (rows, depth)), graph.array("right", (depth, columns))
-    return [Matmul("result", graph.result(product(left, right) * graph.number("scale").astype(graph.precision)))]
-
-
-_SIZES = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
-_PRODUCT = Entry(
-    "mul", "forward", (*_SIZES, *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "left right result")), _product
-)
 
 
 def _split(function: str, name: str, array: Array, split: int) -> int:
@@ -73,10 +55,7 @@ class _Mul(Call):
         return left, right
 
     def _multiply(self, left: Matrix, right: Matrix, result: Output) -> None:
-        self.place.kernel(_PRODUCT, self.dtype, dtypes.PRECISION[self.dtype])(
-            *(left.rows, left.columns, right.columns, left.column_major, right.column_major),
-            *(self.scale, left.address, right.address, result.address),
-        )
+        products.multiply(self.place, self.dtype, left, right, self.scale, result)
 
     def forward(self, inputs: Inputs, out: Any = None, for_backward: bool = False) -> Any:
         inputs = self.here(inputs)
@@ -109,7 +88,7 @@ class _Mul(Call):
 mul, mul_grad = declare(
     "mul",
     _Mul,
-    (_PRODUCT,),
+    (products.SCALED,),
     grad="""The gradients of `mul`: ``dx = grad_output·yᵀ`` and ``dy = xᵀ·grad_output``, in the shapes of x and y.
 
     One that `needs` leaves out is None, and costs nothing. `out` is a pair, in which None asks for a new array.

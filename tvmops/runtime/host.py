@@ -17,7 +17,10 @@ _X86_LEVELS = {
     "x86-64-v2": "cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3",
     "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
     "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+    "x86-64-v4-bf16": "avx512_bf16",
 }
+#: Ends the name of an architecture that adds a dot product of bfloat16 pairs to another, and nothing else.
+_PAIRS = "-bf16"
 
 
 @functools.cache
@@ -46,7 +49,17 @@ def cpu_name() -> str:
 
 def family(arch: str) -> str:
     """The least of the architectures that can share a library with `arch`."""
-    return "x86-64" if arch.startswith("x86-64") else arch
+    return "x86-64" if arch.startswith("x86-64") else base(arch)
+
+
+def base(arch: str) -> str:
+    """`arch` without its instruction for bfloat16. Only matrix products of that type differ between the two."""
+    return arch.removesuffix(_PAIRS)
+
+
+def arm_levels(flags: str) -> list[str]:
+    """The 64-bit Arm levels that a CPU with these flags runs, best last."""
+    return ["aarch64", f"aarch64{_PAIRS}"][: 1 + ("bf16" in flags.split())]
 
 
 def x86_levels(flags: str) -> list[str]:
@@ -66,7 +79,7 @@ def architectures() -> list[str]:
     """
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        return ["aarch64"]
+        return arm_levels(_cpuinfo().get("Features", ""))
     if machine in ("x86_64", "amd64"):
         return x86_levels(_cpuinfo().get("flags", ""))
     raise SetupError(f"tvmops has kernels for x86-64 and aarch64, but this machine is {machine}")

@@ -15,7 +15,7 @@ from tvmops.formats import records
 from tvmops.formats.buckets import Bucket
 from tvmops.formats.records import Record
 from tvmops.formats.spec import Form, KernelSpec, Knob, Knobs
-from tvmops.runtime import jit, paths
+from tvmops.runtime import host, jit, paths
 
 SHIPPED = Path(__file__).parent.parent / "tuning_logs"
 
@@ -112,8 +112,9 @@ def _ranked(form: Form, target: str, arch: str, model: str, further: Iterable[Re
     """The records that apply, the most trusted first."""
 
     def latest(source: Iterable[Record], any_model: bool) -> list[Record]:
-        wanted = (form.name, "adopted", target, arch, set(form.entry.sizes))
-        found = [r for r in source if (r.kernel, r.outcome, r.device.target, r.device.arch, set(r.sizes)) == wanted]
+        wanted = (form.name, "adopted", target, set(form.entry.sizes))
+        found = [r for r in source if (r.kernel, r.outcome, r.device.target, set(r.sizes)) == wanted]
+        found = [r for r in found if host.base(r.device.arch) == host.base(arch)]
         return sorted((r for r in found if any_model or r.device.model == model), key=lambda r: r.time)[::-1]
 
     own, shipped = _sources()

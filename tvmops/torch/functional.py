@@ -14,6 +14,7 @@ from torch import Tensor
 import tvmops
 from tvmops.arrays import validate
 from tvmops.errors import NotFiniteError, also
+from tvmops.ops.linear import linear as _linear
 from tvmops.torch import _errors
 from tvmops.torch._arguments import as_float, check_binary, deprecated, number, old_reduction, softmax_labels
 from tvmops.torch._errors import with_original_errors
@@ -24,6 +25,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "clip_grad_norm_",
     "cross_entropy",
+    "linear",
     "linear_cross_entropy",
     "normalize",
     "vector_norm",
@@ -95,6 +97,18 @@ def cross_entropy(
         reduction=reduction,
     )
     return loss if is_plain else as_type(loss, dtype)
+
+
+@with_original_errors()
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``torch.nn.functional.linear``. The bias is one value for each output, or one for all."""
+    is_vector = weight.dim() == 1
+    weight = weight[None] if is_vector else weight
+    if bias is not None and bias.shape != weight.shape[:1] and weight.dim() == 2 and bias.dim() <= input.dim():
+        is_row = bias.numel() == 1 or bias.shape == (*[1] * (bias.dim() - 1), weight.shape[0])
+        bias = bias.reshape(-1).expand(weight.shape[0]) if is_row else bias
+    result: Tensor = _linear(input, weight, bias)
+    return result[..., 0] if is_vector else result
 
 
 @with_original_errors(_errors.of_linear_cross_entropy)

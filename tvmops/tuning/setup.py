@@ -15,7 +15,7 @@ from tvmops.errors import BadValueError, SetupError
 from tvmops.formats import records, workloads
 from tvmops.formats.records import Identity
 from tvmops.formats.spec import TARGETS
-from tvmops.runtime import jit, kernels, tuned
+from tvmops.runtime import host, jit, kernels, tuned
 from tvmops.tracing import replay
 from tvmops.tuning import batch, farm, rpc, search, tasks
 from tvmops.tuning.builders import Builders
@@ -145,7 +145,9 @@ def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
     with _closing() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(True)))
         measurers = stack.enter_context(contextlib.closing(LocalMeasurer(source.target)))
-        # A log names its device's own architecture, and its times must be those of that code.
+        # A log names the architecture of the code that was timed, and that must be code which the device would use.
+        if source.arch == host.base(measurers.identity.arch):
+            measurers.identity = measurers.identity._replace(arch=source.arch)
         if source.arch != measurers.identity.arch:
             device = f"{measurers.identity.model} is {measurers.identity.arch}"
             raise SetupError(f"{path} was built for {source.arch}, and {device}; export it with that --arch")

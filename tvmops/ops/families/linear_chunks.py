@@ -14,6 +14,7 @@ from tvmops.arrays.array import Array, Slots
 from tvmops.arrays.matrix import Matrix
 from tvmops.formats.spec import Domain, Entry, Kind, Operand, params, sizes
 from tvmops.ops.families import linear_steps as steps
+from tvmops.ops.families import products
 from tvmops.ops.families.loss import MOST_CLASSES
 from tvmops.runtime.places import Address, Place, moved
 
@@ -23,7 +24,6 @@ CHUNK_BYTES, SMALL_CHUNK_BYTES = 128 << 20, 30 << 20
 _entry = functools.partial(Entry, "linear_cross_entropy")
 #: These see nothing but arrays in the type of the arithmetic.
 _inner = functools.partial(_entry, types=("float32", "float64"), intermediate_types=("float32",))
-_PRODUCT = (*sizes("rows depth columns"), *params(Kind.INTEGER, "left_transposed right_transposed"))
 _ACCUMULATE, _FACTORS = params(Kind.INTEGER, "accumulate"), params(Kind.ARRAY, "left right result")
 
 
@@ -43,7 +43,7 @@ KERNELS = LABELS, _LOGITS, _BOTH, _KEPT, _GRADIENT, _COLUMNS, TOTAL, FINISH = (
         ),
         steps.labels,
     ),
-    _entry("logits", (*_PRODUCT, *_FACTORS), steps.logits),
+    _entry("logits", (*products.SHAPE, *_FACTORS), steps.logits),
     _inner(
         "both",
         (
@@ -61,7 +61,7 @@ KERNELS = LABELS, _LOGITS, _BOTH, _KEPT, _GRADIENT, _COLUMNS, TOTAL, FINISH = (
         (*sizes("rows features"), *params(Kind.OPERAND, "label divisor"), *params(Kind.ARRAY, "x kept")),
         steps.kept,
     ),
-    _entry("product", (*_PRODUCT, *_ACCUMULATE, *_FACTORS), steps.product, intermediate_types=("float32",)),
+    _entry("product", (*products.SHAPE, *_ACCUMULATE, *_FACTORS), steps.product, intermediate_types=("float32",)),
     _inner(
         "columns", (*sizes("outer length inner"), *_ACCUMULATE, *params(Kind.ARRAY, "values result")), steps.columns
     ),

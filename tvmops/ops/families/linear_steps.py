@@ -9,7 +9,7 @@ from tvmops.lang import graph as graphs
 from tvmops.lang.field import Field, constant, fma, where
 from tvmops.lang.graph import Graph, Map, Matmul, Reduce, Scalars, Step
 from tvmops.lang.vector_math import scaled, tanh
-from tvmops.ops.families import softmax_steps
+from tvmops.ops.families import products, softmax_steps
 from tvmops.ops.families.cross_entropy_steps import terms
 from tvmops.ops.families.loss_steps import divisor_of, reciprocal
 
@@ -24,11 +24,8 @@ def labels(graph: Graph) -> list[Step]:
 
 
 def logits(graph: Graph) -> list[Step]:
-    """``left · right``, not rounded to the kernel's type."""
-    rows, depth, columns = graph.axes("rows depth columns")
-    return [
-        Matmul("result", graphs.product(graph.array("left", (rows, depth)), graph.array("right", (depth, columns))))
-    ]
+    """``left · right``, not rounded to the kernel's type. A token's logits do not depend on the rest of its batch."""
+    return [Matmul("result", products.product(graph), is_steady=True)]
 
 
 def _rounded_product(a: Field, b: Field) -> Field:
@@ -62,13 +59,9 @@ def kept(graph: Graph) -> list[Step]:
 
 def product(graph: Graph) -> list[Step]:
     """``left · right``, added to the result if ``accumulate``. Only the right factor has the kernel's type."""
-    (rows, depth, columns), real = graph.axes("rows depth columns"), graph.precision
-    value = graphs.product(graph.array("left", (rows, depth), real), graph.array("right", (depth, columns)))
-    return [
-        Matmul(
-            "result", value + where(graph.integer("accumulate") > 0, graph.array("result", (rows, columns), real), 0)
-        )
-    ]
+    value = products.product(graph, left_type=graph.precision)
+    earlier = graph.array("result", value.axes, graph.precision)
+    return [Matmul("result", value + where(graph.integer("accumulate") > 0, earlier, 0))]
 
 
 def columns(graph: Graph) -> list[Step]:
