@@ -2,11 +2,12 @@
 
 import functools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from unittest import mock
 
-from helpers import command
+from helpers import command, require_program
 from tvmops.cli import common
 from tvmops.formats import manifest
 from tvmops.runtime import host
@@ -54,3 +55,14 @@ def reordered(value):
     if isinstance(value, dict):
         return {key: reordered(item) for key, item in reversed(value.items())}
     return [*map(reordered, value)] if isinstance(value, list) else value
+
+
+def qemu(family):
+    """The command that runs a program for a family of CPUs."""
+    machine = family.replace("-", "_")
+    require_program(f"qemu-{machine}")
+    is_foreign = family != host.family(HOST)
+    libraries = Path(f"/usr/{machine}-linux-gnu")
+    if is_foreign and not (libraries / "lib").is_dir():
+        require_program(f"{libraries}/lib/libc.so.6")
+    return [shutil.which(f"qemu-{machine}"), *(["-L", libraries] if is_foreign else [])]

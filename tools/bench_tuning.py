@@ -1,6 +1,6 @@
-"""Measure the tuner: ``python tools/bench_tuning.py [rate] [search] [metaschedule] [logs]``, by default all four.
+"""Measure the tuner: ``python tools/bench_tuning.py [rate] [metaschedule] [logs]``, by default all three.
 
-Run it on a quiet machine. It takes about 40 minutes, and leaves its logs in build/tuning.
+Run it on a quiet machine. It takes about 30 minutes, and leaves its logs in build/tuning.
 """
 
 import contextlib
@@ -30,7 +30,6 @@ from tvmops.tuning.measure import Request
 from tvmops.tuning.measurers import LocalMeasurer
 
 FOLDER = Path("build/tuning")
-SEEDS, SEARCH_TRIALS = range(4), 32
 SHAPES, OUR_SECONDS, THEIR_SECONDS = ((1024, 1024, 1024), (64, 9216, 4096)), 120, 600
 
 
@@ -43,13 +42,13 @@ def loss(rows, classes):
     return {"call": "sigmoid_focal_loss_and_grad", **arrays, "reduction": "sum"}
 
 
-def tune(name, call, trials=None, seconds=None, seed=0, guided=True):
+def tune(name, call, trials=None, seconds=None):
     """One job that starts from nothing: its log and its task."""
     log = FOLDER / f"{name}.jsonl"
     log.unlink(missing_ok=True)
-    wanted = setup.Wanted(tasks.find([Workload.from_fields(call)], "llvm"), "llvm", trials, seed)
+    wanted = setup.Wanted(tasks.find([Workload.from_fields(call)], "llvm"), "llvm", trials, 0)
     with mock.patch.object(tuned, "shipped_logs", list), mock.patch.object(tuned, "user_logs", list):
-        setup.tune(wanted, seconds, log, show_progress=False, guided=guided)
+        setup.tune(wanted, seconds, log, show_progress=False)
     return log, wanted.tasks[0]
 
 
@@ -80,22 +79,6 @@ def rate():
         start = time.perf_counter()
         _, task = tune(f"rate-{name}", call, trials=48)
         print(f"{task.text()}: {len(task.trials) / (time.perf_counter() - start):.2f} trials a second")
-
-
-def search():
-    """The best trial of each job is timed again, since the least of many noisy times flatters."""
-    for name, call in {"mul": product(64, 1024, 1024), "focal": loss(20_000, 80)}.items():
-        best = {}
-        for seed in SEEDS:
-            for guided in (True, False):
-                _, task = tune(f"search-{name}-{seed}-{guided}", call, SEARCH_TRIALS, seed=seed, guided=guided)
-                best[guided, seed] = min(task.trials, key=lambda record: record.ratio).knobs
-        with referee() as (_, shares):
-            found = dict(zip(best, shares(task, list(best.values())), strict=True))
-        for guided in (True, False):
-            own = [found[guided, seed] for seed in SEEDS]
-            listed = " ".join(f"{share:.3f}" for share in own)
-            print(f"{task.text()}, {'model' if guided else 'random'}: {statistics.median(own):.3f} ({listed})")
 
 
 def _their_problem(rows, depth, columns):
@@ -202,7 +185,7 @@ def logs(target="llvm"):
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    parts = {part.__name__: part for part in (rate, search, metaschedule, logs)}
+    parts = {part.__name__: part for part in (rate, metaschedule, logs)}
     if sys.argv[1:2] == ["_run_metaschedule"]:
         _run_metaschedule(*sys.argv[2:])
     elif not set(sys.argv[1:]) <= set(parts):

@@ -27,6 +27,7 @@ from tvmops.checks import suites
 from tvmops.checks.suite import Case
 from tvmops.cli import compile as compiling
 from tvmops.compiler import toolchain
+from tvmops.compiler.architectures import architecture
 from tvmops.formats import manifest
 from tvmops.formats.spec import TARGETS, KernelSpec
 from tvmops.runtime import artifact, bundles, host, kernels, llvm
@@ -137,10 +138,16 @@ def test_the_loader_picks_the_best_architecture_or_refuses(tmp_path, random, wit
 
 @pytest.mark.parametrize(
     ("name", "arch"),
-    [("znver4", "x86-64-v4"), ("sandybridge", "x86-64-v2"), ("X86_64", "x86-64"), ("neoverse-n1", "aarch64")],
+    [
+        ("znver4", "x86-64-v4-bf16"),
+        ("icelake-server", "x86-64-v4"),
+        ("sandybridge", "x86-64-v2"),
+        ("X86_64", "x86-64"),
+        ("neoverse-n1", "aarch64"),
+    ],
 )
 def test_a_cpu_s_name_stands_for_its_instruction_set(name, arch):
-    assert selection.architecture("llvm", name) == arch
+    assert architecture("llvm", name) == arch
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])

@@ -1,16 +1,14 @@
 """A bundle's C library: on this CPU, and under QEMU on others."""
 
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from bundle_helpers import HOST, command_here
+from bundle_helpers import HOST, command_here, qemu
 from helpers import ROOT, assert_close, require_program
 from tvmops.compiler import toolchain
 from tvmops.runtime import host
@@ -52,15 +50,6 @@ def run(*program, status=0):
     done = subprocess.run(program, env={}, capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
-
-
-def qemu(family):
-    machine = family.replace("-", "_")
-    require_program(f"qemu-{machine}")
-    libraries = Path(f"/usr/{machine}-linux-gnu")
-    if family == OTHER and not (libraries / "lib").is_dir():
-        require_program(f"{libraries}/lib/libc.so.6")
-    return [shutil.which(f"qemu-{machine}"), *(["-L", libraries] if family == OTHER else [])]
 
 
 @pytest.fixture(scope="module")

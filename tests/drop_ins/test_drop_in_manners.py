@@ -35,6 +35,8 @@ CALLS = {
     "vector": ("cross_entropy", {"input": X[0], "target": Y[0]}),
     "linear": ("linear_cross_entropy", {"input": X, "linear_weight": floats(3, 3), "target": Y, **SOFTMAX}),
     "linear vector": ("linear_cross_entropy", {"input": X[0], "linear_weight": floats(3, 3), "target": Y[0]}),
+    "layer": ("linear", {"input": X, "weight": floats(3, 3), "bias": floats(3)}),
+    "layer without bias": ("linear", {"input": floats(4, 3, 3), "weight": floats(3, 3)}),
     "normalize": ("normalize", {"input": X, "p": 2.0, "dim": 1, "eps": 0.5}),
     "norm": ("vector_norm", {"x": X, "ord": 2.0, "dim": 1}),
 }
@@ -217,6 +219,8 @@ TRACED = {
     ),
     "cross_entropy": (functional.cross_entropy, lambda n: (channels_last(n), floats(n, 3, 4, 5), floats(3))),
     "linear": (functional.linear_cross_entropy, lambda n: (floats(n, 3), X, classes(n))),
+    "layer": (functional.linear, lambda n: (floats(2, n, 3), X, floats(4))),
+    "layer with one bias": (functional.linear, lambda n: (floats(3, n).T, X, floats(1))),
     "normalize": (functional.normalize, lambda n: (channels_last(n), "fro", 1)),
     "normalize two axes": (functional.normalize, lambda n: (channels_last(n), 2.0, (1, 2))),
     "vector_norm": (lambda x: functional.vector_norm(input=x, axis=1, keepdims=True), lambda n: (floats(n, 3),)),

@@ -122,6 +122,28 @@ def test_binary_cross_entropy_with_logits(data, shape, dtype, reduction, autocas
     )
 
 
+@given(st.data(), shapes, sizes, sizes, types)
+def test_linear(data, rows, features, outputs, dtype):
+    draws = Draws(data)
+    x, w = (
+        draws.logits(shape, dtype).detach().abs().requires_grad_() for shape in ((*rows, features), (outputs, features))
+    )
+    bias = draws.weight(dtype, (outputs,), (), (1,))
+    assert_replaces(functional.linear, F.linear, x, w, bias if bias is None else bias.requires_grad_())
+
+
+def test_linear_under_autocast_trains_as_pytorch_s_does():
+    given = [torch.rand(shape, requires_grad=True) for shape in ((2, 50, 70), (90, 70), (90,))]
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = functional.linear(*given), F.linear(*given)
+    assert got.dtype == expected.dtype == torch.bfloat16
+    assert "tvmops" in type(got.grad_fn).__module__
+    assert_near(got, expected.double(), torch.bfloat16)
+    for mine, wanted in zip(*(torch.autograd.grad(one.sum(), given) for one in (got, expected)), strict=True):
+        assert (mine.dtype, mine.stride()) == (wanted.dtype, wanted.stride())
+        assert_near(mine, wanted.double(), torch.bfloat16)
+
+
 @given(st.data(), shapes, sizes, types, reductions, st.sampled_from([0.0, 0.1]), st.booleans())
 def test_cross_entropy(data, rows, classes, dtype, reduction, smoothing, autocast):
     draws, shape = Draws(data), (*rows[:1], classes + 1, *rows[1:])

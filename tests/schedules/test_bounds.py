@@ -5,10 +5,9 @@ import textwrap
 
 import pytest
 
-import tvmops
 from calls import every_call
 from helpers import ROOT, python, sweep
-from tvmops import dtypes
+from tvmops import dtypes, ops
 from tvmops.runtime import host
 
 
@@ -27,7 +26,7 @@ def assert_in_bounds(source):
 
 def test_the_calls_cover_every_function(random):
     called = {call.function.__name__ for call in every_call(random, 2, 3)}
-    assert called == set(tvmops.__all__) - {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune"}
+    assert called == {function.__name__ for one in ops.catalogue().values() for function in one.functions}
 
 
 @pytest.mark.slow
@@ -66,6 +65,24 @@ def test_every_kernel_at_every_tail_and_width(dtype):
         sweep(TAILS[1:], {dtype!r}, backward=True)
         sweep(TAILS[1:], {dtype!r}, rare=True, operators=["softmax_cross_entropy"], backward=True)
         assert not unreached({dtype!r}), unreached({dtype!r})
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["bfloat16"]))
+def test_every_regime_of_a_product(dtype):
+    assert_in_bounds(f"""
+        from calls import Call
+        from products import REGIMES, in_every_order, whole_numbers
+        from tvmops.ops.linear import linear
+        random = np.random.default_rng(0)
+        for rows, depth, columns in [*REGIMES, *random.integers(1, 100, (60, 3))]:
+            shapes = (rows, depth), (depth, columns), (columns,)
+            x, y, bias = (whole_numbers(random, {dtype!r}, *shape) for shape in shapes)
+            for left, right in in_every_order(x, y):
+                call = Call(linear, (left, right.T, bias), {{}})
+                for guard in GUARDS:
+                    guard.run(call, call.run())
     """)
 
 

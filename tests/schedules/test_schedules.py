@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_accurate, knob_choices, loading, normal, run_formula, spec_of, sweep
+from products import REGIMES
 from tvmops.checks.suite import Case
 from tvmops.compiler import llvm
 from tvmops.compiler.tracing import trace
@@ -42,7 +43,7 @@ def cases(random, dtype=np.float32):
     for shape, axis in (((1101, 1001), 1), ((2, 300_001), 1), ((3, 19, 2101), 1), ((2101, 5), 1)):
         labels = random.integers(0, shape[axis], np.delete(shape, axis))
         yield "softmax_cross_entropy", Case((values(*shape), labels), {"axis": axis, "label_smoothing": 0.1})
-    for rows, depth, columns in ((1061, 530, 37), (263, 9, 2051), (2112, 3, 2048), (1, 1, 1)):
+    for rows, depth, columns in ((1061, 530, 37), (263, 9, 2051), (2112, 3, 2048), (1, 1, 1), *REGIMES):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {})
 
 

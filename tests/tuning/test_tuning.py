@@ -21,6 +21,8 @@ from helpers import command, python, require_opencl, sweep
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted, record, write  # noqa: F401
 from tvmops import ops
 from tvmops.checks import suites
+from tvmops.cli.tune import command as tune_command
+from tvmops.cli.tune import report
 from tvmops.errors import SetupError
 from tvmops.formats import jsonl, records, workloads
 from tvmops.formats.spec import KernelSpec
@@ -29,7 +31,8 @@ from tvmops.runtime import artifact, host, places, tuned
 from tvmops.tracing import replay
 from tvmops.tracing.functions import of
 from tvmops.tracing.recording import describe
-from tvmops.tuning import job, measure, measurers, search, tasks, verdict
+from tvmops.tuning import job, load, measure, measurers, search, tasks, verdict
+from tvmops.tuning.batch import Batch
 from tvmops.tuning.job import Job
 from tvmops.tuning.measurers import LocalMeasurer, Reply
 from tvmops.tuning.problem import Problem
@@ -69,6 +72,8 @@ def run_job(source, measurer, log, given=(CALL,), trials=None, seconds=math.inf)
 @pytest.mark.slow
 def test_a_wrong_or_crashing_candidate_cannot_win(tmp_path, monkeypatch):
     monkeypatch.setattr(measurers, "PATIENCE", 2)
+    # Other tests run beside this one.
+    monkeypatch.setattr(load, "TOLERATED", 1)
     bodies = {
         f"usleep(1000); {RIGHT}": "ok",
         "": "wrong",
@@ -122,37 +127,91 @@ class Scripted:
 
     count, identity = 1, measure.identity("llvm")
 
-    def __init__(self, seconds):
-        self._seconds = seconds
+    def __init__(self, seconds, load=0):
+        self._seconds, self._load = seconds, load
 
     def run(self, requests, end=None):
         for number, asked in enumerate(requests):
             field = [asked.defaults[asked.kernel], *asked.contenders]
             times = [[self._seconds(code, asked)] * asked.rounds for code in field]
-            yield number, Reply("ok", times) if all(map(all, times)) else Reply("wrong", [])
+            yield number, Reply("ok", times, "", self._load) if all(map(all, times)) else Reply("wrong", [])
 
     def close(self):
         pass
 
 
 @pytest.mark.parametrize(
-    ("share", "outcome"),
+    ("share", "reason"),
     [
-        (lambda asked: 0.9, "adopted"),
-        (lambda asked: 0.99, "kept"),
-        (lambda asked: 0.5 if asked.rounds < 5 else 1, "kept"),
-        (lambda asked: 1.02 if asked.sizes["size"] == 70_000 else 0.5, "kept"),
-        (lambda asked: 1.02 if asked.sizes["size"] == 80_000 else 0.5, "kept"),
-        (lambda asked: None if asked.sizes["size"] % 2 else 0.5, "kept"),
+        (lambda asked: 0.9, ""),
+        (lambda asked: 0.99, "took 0.99 of the time, and must save 3%"),
+        (lambda asked: 0.5 if asked.rounds < 5 else 1, "timed again, the best candidate took 1.00"),
+        (lambda asked: 1.02 if asked.sizes["size"] == 70_000 else 0.5, "takes 2.0% longer at 70000"),
+        (lambda asked: 1.02 if asked.sizes["size"] == 80_000 else 0.5, "takes 2.0% longer at 80000"),
+        (lambda asked: None if asked.sizes["size"] % 2 else 0.5, "at 100003, the best candidate was logged as wrong"),
+        (lambda asked: 1.1, "no new candidate beat the defaults"),
     ],
-    ids=["faster", "barely", "lucky at first", "slower on a second", "slower on an earlier job's", "wrong on a tail"],
+    ids=["faster", "barely", "lucky", "slower on a second", "slower on an earlier job's", "wrong on a tail", "slower"],
 )
-def test_a_winner_must_be_clearly_faster_again(tmp_path, share, outcome):
+def test_a_winner_must_be_clearly_faster_again(tmp_path, share, reason):
     measurer = Scripted(lambda code, asked: share(asked) if code == b"new" else 1)
     given = [CALL, {**CALL, "grad_output": "float32[70000]"}]
     earlier = record({}, size=80_000)._replace(workload={**CALL, "grad_output": "float32[80000]"})
-    run_job(Planted(b"new", default=b"old"), measurer, write(tmp_path / "log", earlier), given)
-    assert outcomes(tmp_path / "log")[-1] == outcome
+    (result,) = run_job(Planted(b"new", default=b"old"), measurer, write(tmp_path / "log", earlier), given)
+    last = records.read([tmp_path / "log"])[-1]
+    assert (last.outcome, last.detail, result.adopted) == ("kept" if reason else "adopted", result.reason, not reason)
+    assert reason in result.reason
+
+
+def test_a_busy_machine_adopts_nothing_and_says_so(tmp_path, capsys):
+    def job_under(lost):
+        source = Planted(*[b"new"] * 4, default=b"old")
+        measurer = Scripted(lambda code, _: 0.4 if code == b"new" else 1, lost)
+        runner = TrialRunner(source, measurer, tmp_path / "log", Progress(True))
+        (result,) = Job(tasks.find([Workload.from_fields(CALL)], "llvm"), runner).run(4)
+        report([result])
+        return result, capsys.readouterr()
+
+    result, printed = job_under(0.5)
+    assert (result.adopted, result.knobs) == (False, {})
+    assert "2.50× the default, not yet confirmed" in printed.err
+    assert printed.err.count("Warning: the machine was busy: other programs took 50%") == 1
+    assert "run the same command when it is quiet" in printed.out
+    result, printed = job_under(0.05)
+    assert (result.adopted, result.trials, result.reason) == (True, 4, "")
+    assert "busy" not in printed.out + printed.err
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs the scheduler's statistics")  # noqa: PTH110
+def test_rivals_for_the_cpu_are_noticed():
+    program = """
+        import os, subprocess, sys, time
+        from tvmops.tuning import load
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        spin = [sys.executable, "-c", "print(flush=True)\\nwhile True: pass"]
+        with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
+            rival.stdout.readline()
+            lost, end = load.watch(1), time.process_time() + 0.3
+            while time.process_time() < end:
+                pass
+            print(lost())
+            rival.kill()
+    """
+    assert float(python(program).stdout) > load.TOLERATED
+
+
+def test_the_function_takes_every_option_of_the_command():
+    options = {name.removeprefix("--").replace("-", "_") for one in tune_command.params for name in one.opts}
+    assert options - set(inspect.signature(tvmops.tune).parameters) == {"import"}
+
+
+@pytest.mark.slow
+def test_the_function_exports_a_batch_from_several_files(calls, tmp_path):  # noqa: F811
+    other = write(tmp_path / "other.jsonl", '{"call": "label_smooth_grad", "grad_output": "float32[10]"}')
+    options = {"dtype": "float32", "trials": 0, "export": tmp_path / "batch.zip", "arch": "haswell"}
+    assert tvmops.tune(workloads=[calls, other], **options) == []
+    batch = Batch(tmp_path / "batch.zip")
+    assert (batch.arch, [task.sizes["size"] for task in batch.tasks]) == ("x86-64-v3", [100_000, 10])
 
 
 @pytest.mark.parametrize("share", [None, 1.2], ids=["wrong", "slower"])
@@ -279,7 +338,7 @@ def test_cuda_candidates_are_checked_and_timed(emulator):
     specs = [KernelSpec(*task.form, "cuda", "sm_80", knobs) for knobs in ((), (("map_vectors", 1),))]
     default, candidate = (artifact.fetch(spec).shipped().to_bytes() for spec in specs)
     request = measure.Request(task.uses[0].workload, "cuda", KERNEL, task.sizes, {KERNEL: default}, [candidate], 2)
-    fault, times = measure.compare(request)
+    fault, times, _ = measure.compare(request)
     measure._problems.clear()
     gc.collect()
     assert (fault, np.shape(times)) == ("", (2, 2))
@@ -345,6 +404,9 @@ def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F81
         ({"tracker": "127.0.0.1:1"}, "both a tracker and a key"),
         ({"tracker": "9190", "key": "a"}, "expected HOST:PORT"),
         ({"workloads": "no/such/file"}, "cannot be read"),
+        ({"workloads": [7]}, "workloads is int 7; expected the name of a file"),
+        ({"export": "batch.zip"}, "export and arch go together"),
+        ({"export": "batch.zip", "arch": "native", "time_limit": 1}, "export measures nothing"),
     ],
 )
 def test_bad_arguments(arguments, text):

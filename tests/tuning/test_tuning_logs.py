@@ -51,6 +51,22 @@ def test_the_order_of_the_sources(tmp_path, monkeypatch):
     assert knobs_at() == {}
 
 
+@pytest.mark.parametrize("base", ["x86-64-v4", "aarch64"])
+def test_a_log_counts_on_the_same_level_with_bfloat16(base):
+    write(tuned.own_log(), record(ONE, arch=base))
+    form = next(form for form in ops.catalogue()["label_smooth"].entries[1].forms("llvm") if form.name == KERNEL)
+    found = tuned.choices(form, "llvm", f"{base}-bf16", host.cpu_name(), tuned.declared_now)
+    assert [dict(knobs) for _, knobs in found] == [ONE, {}]
+
+
+def test_the_user_s_records_are_shown_first_and_apart():
+    write(tuned.SHIPPED / "a.jsonl", record(FOUR, day=9, seconds=5e-6), record(FOUR, model="Another CPU"))
+    write(tuned.own_log(), record(ONE, day=5))
+    own, *shipped = command("logs", "show").split("Shipped: ")
+    assert (own.startswith("Your logs: "), len(shipped)) == (True, 2)
+    assert ("2.00×" in own, "4.00×" in own, "4.00×" in "".join(shipped)) == (True, False, True)
+
+
 def test_knobs_that_do_not_fit_are_passed_over_and_kept():
     stale = [record({"map_vectors": 3}, day=2), record({"__import__('os')": 1}, day=3)]
     before = write(tuned.own_log(), record(ONE), *stale).read_text()

@@ -72,12 +72,12 @@ def _numpy_formula(
     return _formula(x, y, x_num_col_dims), backward
 
 
-def _workload(left: tuple[int, ...], columns: int, floor: float, goal: float, split: int = 1, **rest: Any) -> Benchmark:
+def workload(left: tuple[int, ...], columns: int, floor: float, goal: float, split: int = 1, **rest: Any) -> Benchmark:
     name, make = f"mul, by {math.prod(left[split:])}×{columns}", functools.partial(_factors, split, columns=columns)
     return Benchmark(name, left, make, floor, goal, {"x_num_col_dims": split} if split > 1 else {}, **rest)
 
 
-_layer = functools.partial(_workload, (8, 128, 768), 3072, split=2)
+_layer = functools.partial(workload, (8, 128, 768), 3072, split=2)
 #: With sixteen times the rows, these would be other cases.
 _CPU = ("llvm",)
 SUITE = Suite(
@@ -85,16 +85,16 @@ SUITE = Suite(
     reference=_reference,
     reference_gradients=_gradients,
     benchmarks=(
-        _workload((1024, 1024), 1024, 0.95, 1.1),
+        workload((1024, 1024), 1024, 0.95, 1.1),
         _layer(0.95, 1.2, dtype="bfloat16", targets=("llvm", "cuda"), cpu_flag="avx512_bf16"),
         _layer(0.95, 1.2, dtype="float16", targets=("cuda",)),
         _layer(0.8, 1.05),
-        _workload((1001, 997), 1003, 0.95, 1.1),
-        _workload((64, 256, 6, 6), 4096, 0.8, 1.3),
-        _workload((1, 4096), 4096, 0.95, 1.2, targets=_CPU),
-        _workload((64, 100_000), 64, 1, 1.3),
-        _workload((64, 64), 64, 0.8, 1, targets=_CPU),
-        _workload((128, 256), 256, 1, 1.2, targets=_CPU),
+        workload((1001, 997), 1003, 0.95, 1.1),
+        workload((64, 256, 6, 6), 4096, 0.8, 1.3),
+        workload((1, 4096), 4096, 0.95, 1.2, targets=_CPU),
+        workload((64, 100_000), 64, 1, 1.3),
+        workload((64, 64), 64, 0.8, 1, targets=_CPU),
+        workload((128, 256), 256, 1, 1.2, targets=_CPU),
         *(_layer(0.9, 1.1, dtype=half, targets=_CPU, against_float32=True) for half in dtypes.HALVES),
     ),
     torch_formula=lambda torch, *arguments, **options: _formula(*arguments, **options),

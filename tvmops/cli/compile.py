@@ -16,7 +16,9 @@ from tvmops.runtime import host, jit
 
 
 def _architectures(target: str, names: tuple[str, ...]) -> list[str]:
-    found = {name: selection.architecture(target, name) for text in names for name in text.split(",")}
+    from tvmops.compiler.architectures import architecture
+
+    found = {name: architecture(target, name) for text in names for name in text.split(",")}
     for name, arch in found.items():
         if name.strip().lower() != arch:
             click.echo(f"{name} runs the code of {arch}.", err=True)

@@ -53,13 +53,16 @@ def show(files: tuple[Path, ...], plot_file: Path | None) -> None:
     """Show each kernel's default time against its best. Without FILES: in the logs that calls read."""
     if plot_file:
         common.check_plot(plot_file)
-    paths = list(files) or [*tuned.user_logs(), *tuned.shipped_logs()]
-    devices: dict[records.Identity, dict[object, list[Record]]] = {}
-    for record in records.distinct(records.read(paths)):
-        devices.setdefault(record.device, {}).setdefault((record.kernel, record.bucket), []).append(record)
+    sources = {"": list(files)} if files else {"Your logs: ": tuned.user_logs(), "Shipped: ": tuned.shipped_logs()}
+    paths = [path for own in sources.values() for path in own]
+    devices: dict[tuple[str, records.Identity], dict[object, list[Record]]] = {}
+    for source, own in sources.items():
+        for record in records.distinct(records.read(own)):
+            groups = devices.setdefault((source, record.device), {})
+            groups.setdefault((record.kernel, record.bucket), []).append(record)
     searches = {}
-    for device, groups in devices.items():
-        click.echo(f"{device.text()}\n")
+    for (source, device), groups in devices.items():
+        click.echo(f"{source}{device.text()}\n")
         rows = sorted(map(_row, groups.values()))
         common.show_table(("kernel", "sizes", "knobs", "trials", "failed", "default", "best", "speed-up"), rows, left=3)
         click.echo()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from tvmops.aot import selection
 from tvmops.cli import common
-from tvmops.runtime import jit, tuned
+from tvmops.formats import jsonl
+from tvmops.runtime import tuned
 from tvmops.tuning import setup
 from tvmops.tuning.progress import duration
 from tvmops.tuning.tasks import Outcome, sizes_text
@@ -37,6 +37,10 @@ def report(outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes
     ]
     common.show_table(("kernel", "sizes", "knobs", "trials", "default", "now", "speed-up"), rows, left=3)
+    if explained := [outcome for outcome in outcomes if outcome.reason]:
+        click.echo("\nWhy no candidate was adopted:")
+    for outcome in explained:
+        click.echo(jsonl.printable(f"  {outcome.kernel} {sizes_text(outcome.sizes)}: {outcome.reason}"))
 
 
 @click.command("tune")
@@ -80,8 +84,7 @@ def command(
         raise click.UsageError("--export measures nothing, so it takes no --tracker, --key, --log or --time-limit")
     wanted = setup.Wanted.checked(operators, types, workload_files, target, trials, seed)
     if batch and arch:
-        jit.require_tvm("tuning")
-        count = setup.export(wanted, selection.architecture(target, arch), batch)
+        count = setup.export(wanted, arch, batch)
         click.echo(f"Built {count} candidates of {len(wanted.tasks)} kernels. On the device, run:")
         click.echo(f"tvmops measure {shlex.quote(batch.name)} --log measured.jsonl")
         return

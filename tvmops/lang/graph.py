@@ -179,8 +179,8 @@ class Matmul:
     """Write `store` to the array `name`. It is an elementwise function of a `product`, of that array, and of arrays
     with one value for each column.
 
-    Each factor is an array ``a`` of `Graph.floats`, in a type of its own. The integer parameter ``a_transposed`` says
-    that it is column-major.
+    Each factor is an array ``a`` of `Graph.floats`, in any type that is no wider than the arithmetic. The integer
+    parameter ``a_transposed`` says that it is column-major.
     """
 
     name: str

@@ -39,8 +39,8 @@ class CandidateSource(Protocol):
 class CompilingSource:
     """A `CandidateSource` that searches, and compiles for `device`."""
 
-    def __init__(self, builders: Builders, device: Identity, seed: int, guided: bool = True) -> None:
-        self._builders, self._device, self._seed, self._guided = builders, device, seed, guided
+    def __init__(self, builders: Builders, device: Identity, seed: int) -> None:
+        self._builders, self._device, self._seed = builders, device, seed
         self.count = builders.count
         self._searches: dict[Task, Search] = {}
         self._built: dict[tuple[Form, Knobs], bytes | Error] = {}
@@ -58,7 +58,7 @@ class CompilingSource:
 
     def propose(self, task: Task, count: int, history: Sequence[Record]) -> list[Knobs]:
         if task not in self._searches:
-            self._searches[task] = Search(task, self._seed, self._guided)
+            self._searches[task] = Search(task, self._seed)
         return self._searches[task].propose(count, history)
 
     def build(self, wanted: Sequence[tuple[Form, Knobs]]) -> list[bytes | Error]:

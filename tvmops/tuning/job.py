@@ -82,7 +82,9 @@ class Job:
         timed = [record for record in task.records if record.outcome in VERDICTS and record.seconds]
         seconds, default = (timed[-1].seconds, timed[-1].default_seconds) if timed else (None, None)
         times = seconds or task.seconds, default or task.seconds
-        return Outcome(task.form.name, task.sizes, len(task.trials), adopted, dict(knobs), *times)
+        outcome = Outcome(task.form.name, task.sizes, len(task.trials), adopted, dict(knobs), *times)
+        outcome.reason = timed[-1].detail if timed else ""
+        return outcome
 
     def run(self, trials: int | None, seconds: float = math.inf) -> list[Outcome]:
         """Go on until the log holds `trials` for these tasks, or until the search has taken `seconds`."""
@@ -101,8 +103,7 @@ class Job:
             share_end = start + max(end - start - reserve, 0) * shares[number] / sum(shares[number:])
             try:
                 self._search(task, wanted, share_end, end)
-                is_judged = not task.records or task.records[-1].outcome in VERDICTS
-                outcomes.append(self._outcome(task, not is_judged and judging.judge(self._runner, task)))
+                outcomes.append(self._outcome(task, not judging.is_judged(task) and judging.judge(self._runner, task)))
             except TaskError as error:
                 self._give_up(task, error)
             overruns.append(max(time.monotonic() - share_end, 0))

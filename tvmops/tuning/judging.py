@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Sequence
 
 from tvmops.errors import BadValueError
+from tvmops.formats.records import VERDICTS
 from tvmops.formats.spec import Knobs
 from tvmops.formats.workloads import Workload
 from tvmops.runtime import tuned
-from tvmops.tuning import tasks, verdict
+from tvmops.tuning import load, tasks, verdict
 from tvmops.tuning.measurers import Reply
 from tvmops.tuning.tasks import Task, Use
 from tvmops.tuning.trials import TrialRunner
@@ -50,38 +51,72 @@ def _finalists(runner: TrialRunner, task: Task, current: Knobs) -> list[Knobs]:
     return sorted(field, key=ranks.__getitem__)[:_WINNERS]
 
 
-def _challenge(runner: TrialRunner, task: Task, current: Knobs, winner: Knobs) -> bool:
-    """Adopt `winner` if it is clearly faster, and loses on no other use to the current knobs or to the defaults."""
-    replies = runner.race(task, task.uses[:1], [current, winner], _FINAL)
+def _disturbance(replies: Sequence[Reply]) -> str:
+    """Why these times cannot be trusted, if they cannot."""
+    worst = max(reply.load for reply in replies)
+    return f"{load.text(worst)}; run the same command when it is quiet" if worst > load.TOLERATED else ""
+
+
+def _challenge(runner: TrialRunner, task: Task, current: Knobs, winner: Knobs) -> str:
+    """Adopt `winner` if it is clearly faster, and loses on no other use to the current knobs or to the defaults.
+
+    Gives the reason if it is not adopted.
+    """
+    uses = task.uses[:1]
+    replies = runner.race(task, uses, [current, winner], _FINAL)
     if not _failure(replies):
-        if not verdict.is_clearly_faster(replies[0].times[2], replies[0].times[1]):
-            return False
-        replies += runner.race(task, _other_uses(runner, task), [current, winner], _FINAL)
-    if failed := _failure(replies):
-        runner.record(task, winner, *failed)
-        return False
-    if any(verdict.ratio(times[2], rival) > 1 for _, times, _ in replies for rival in times[:2]):
-        return False
+        doubt = verdict.doubt(replies[0].times[2], replies[0].times[1])
+        if reason := _disturbance(replies) or (doubt and f"timed again, the best candidate {doubt}"):
+            return reason
+        uses += _other_uses(runner, task)
+        replies += runner.race(task, uses[1:], [current, winner], _FINAL)
+    for use, reply in zip(uses, replies, strict=True):
+        if reply.outcome != "ok":
+            runner.record(task, winner, *reply)
+            return f"at {tasks.sizes_text(use.sizes)}, the best candidate was logged as {reply.outcome}"
+    if reason := _disturbance(replies):
+        return reason
+    for use, reply in zip(uses, replies, strict=True):
+        if (share := max(verdict.ratio(reply.times[2], rival) for rival in reply.times[:2])) > 1:
+            where = f"at {tasks.sizes_text(use.sizes)}, which shares its knobs"
+            return f"the best candidate takes {share - 1:.1%} longer {where}"
     runner.record(task, winner, "adopted", replies[0].times)
-    return True
+    return ""
+
+
+def _review(runner: TrialRunner, task: Task, current: Knobs) -> tuple[Knobs, str, Sequence[list[float]], str]:
+    """What is left of the current knobs, with the outcome, the times and the reason to log if nothing beats them.
+
+    They may come from another shape or from another device of the family, and be worse than none.
+    """
+    replies = runner.race(task, task.uses, [current], _FINAL)
+    if failed := _failure(replies):
+        runner.record(task, current, *failed)
+        return (), "adopted", [[task.seconds]], f"the earlier knobs were logged as {failed.outcome}"
+    if reason := _disturbance(replies):
+        return current, "kept", replies[0].times, reason
+    if any(verdict.is_clearly_faster(*reply.times) for reply in replies):
+        return (), "adopted", [[task.seconds]], "the defaults are faster than the earlier knobs"
+    # A log must serve without those that these knobs came from.
+    is_logged = any(record.outcome == "adopted" for record in task.records)
+    is_new = not is_logged and verdict.is_clearly_faster(*replies[0].times[::-1])
+    return current, "adopted" if is_new else "kept", replies[0].times, ""
+
+
+def is_judged(task: Task) -> bool:
+    """Whether a task's trials have their verdict."""
+    return not task.records or (task.records[-1].outcome in VERDICTS and load.BUSY not in task.records[-1].detail)
 
 
 def judge(runner: TrialRunner, task: Task) -> bool:
-    """Log the verdict on a task. True if the knobs that calls get have changed."""
-    current, outcome, changed = runner.source.current(task, runner.logged), "kept", False
-    held: Sequence[list[float]] = [[task.seconds]]
-    if current:
-        # They may come from another shape or from another device of the family, and be worse than none.
-        replies = runner.race(task, task.uses, [current], _FINAL)
-        if failed := _failure(replies):
-            runner.record(task, current, *failed)
-        if failed or any(verdict.is_clearly_faster(*reply.times) for reply in replies):
-            current, outcome, changed = (), "adopted", True
-        else:
-            held, is_logged = replies[0].times, any(record.outcome == "adopted" for record in task.records)
-            # A log must serve without those that these knobs came from.
-            outcome = "adopted" if not is_logged and verdict.is_clearly_faster(*held[::-1]) else "kept"
-    if any(_challenge(runner, task, current, winner) for winner in _finalists(runner, task, current)):
-        return True
-    runner.record(task, current, outcome, held)
-    return changed
+    """Log the verdict on a task, with its reason. True if the knobs that calls get have changed."""
+    before = runner.source.current(task, runner.logged)
+    current, outcome, held, reason = _review(runner, task, before) if before else ((), "kept", [[task.seconds]], "")
+    objections = []
+    for winner in _finalists(runner, task, current):
+        objections.append(_challenge(runner, task, current, winner))
+        if not objections[-1]:
+            return True
+    objections.sort(key=lambda objection: load.BUSY not in objection)
+    runner.record(task, current, outcome, held, reason or next(iter(objections), "no new candidate beat the defaults"))
+    return current != before

@@ -20,6 +20,7 @@ from tvmops.formats.workloads import Workload
 from tvmops.runtime import cuda, host, kernels, places
 from tvmops.runtime.places import Stream
 from tvmops.tracing.replay import Launched, Replay
+from tvmops.tuning import load
 from tvmops.tuning.problem import Problem
 
 #: The least time of one sample, and the most samples of a kernel.
@@ -164,9 +165,10 @@ def prepare(request: Request) -> None:
         raise SetupError(f"the default kernels are wrong on this device: {fault}")
 
 
-def compare(request: Request) -> tuple[str, list[list[float]]]:
-    """The first fault of a contender and no times, or "" and the times of the default and of each contender."""
+def compare(request: Request) -> tuple[str, list[list[float]], float]:
+    """The first fault of a contender, or "" with the times of the default and of each contender, and the load."""
     for stored in request.contenders:
         if fault := _fault(request, stored):
-            return fault, []
-    return "", _times(request, [request.defaults[request.kernel], *request.contenders])
+            return fault, [], 0
+    lost = load.watch(host.thread_count() if request.target == "llvm" else 1)
+    return "", _times(request, [request.defaults[request.kernel], *request.contenders]), lost()

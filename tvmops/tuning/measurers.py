@@ -32,6 +32,8 @@ class Reply(NamedTuple):
     #: In each round: the seconds of the default kernel, and then of each contender.
     times: list[list[float]]
     detail: str = ""
+    #: The share of the CPUs' time that other programs took meanwhile.
+    load: float = 0
 
 
 class Measurers(Protocol):
@@ -91,11 +93,11 @@ class LocalMeasurer:
             raise TaskError(f"{error}, for the workload {request.workload.line()[:300]}") from None
         failures: dict[type, str] = {CrashError: "crash", HangError: "hang"}
         try:
-            fault, times = self._worker.call(patience, measure.compare, request)
+            fault, times, load = self._worker.call(patience, measure.compare, request)
         except (CrashError, HangError, SetupError) as error:
             reply = Reply(failures.get(type(error), "invalid"), [], str(error)[:300])
         else:
-            reply = Reply("wrong" if fault else "ok", times, fault)
+            reply = Reply("wrong" if fault else "ok", times, fault, load)
         if reply.outcome != "ok":
             # It may have damaged the worker's memory, or left the device in an error.
             self._worker.stop()

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import statistics
+
 from rich import progress
 from rich.console import Console
 
 from tvmops.formats import jsonl
 from tvmops.formats.records import TRIALS, Record
+from tvmops.tuning import load
 from tvmops.tuning.tasks import Task
 
 #: Where the output is not a terminal: the most trials between two lines.
 _QUIET_TRIALS = 20
+#: A machine counts as busy if it was during most of so many trials.
+_LOADS = 5
 
 
 def duration(seconds: float | None) -> str:
@@ -34,6 +40,7 @@ class Progress:
             *columns, console=self._console, transient=True, auto_refresh=False, disable=not self._live
         )
         self._row, self._done = self._bar.add_task("", total=None), 0
+        self._loads, self._has_warned = collections.deque([0.0] * _LOADS, _LOADS), False
 
     def say(self, text: str) -> None:
         self._console.print(jsonl.printable(text), soft_wrap=True)
@@ -46,15 +53,20 @@ class Progress:
         self._bar.update(self._row, total=trials, completed=done)
         self._bar.start()
 
-    def show(self, task: Task, record: Record) -> None:
-        """A record has been logged."""
+    def show(self, task: Task, record: Record, lost: float) -> None:
+        """A record has been logged. Other programs took the share `lost` of the time in which it was measured."""
         if record.outcome not in TRIALS:
             change = f"{duration(record.default_seconds)} by default, {duration(record.seconds)} now"
-            self.say(f"{task.text()}: {'new knobs adopted' if record.outcome == 'adopted' else 'knobs kept'}; {change}")
+            verdict = "new knobs adopted" if record.outcome == "adopted" else "knobs kept"
+            self.say(f"{task.text()}: {verdict}; {change}" + f" ({record.detail})" * bool(record.detail))
             return
+        self._loads.append(lost)
+        if (usual := statistics.median(self._loads)) > load.TOLERATED and not self._has_warned:
+            self._has_warned = True
+            self.say(f"Warning: {load.text(usual)}. These trials may mislead, and nothing is adopted while that lasts.")
         self._done += 1
         best = min(1, *(trial.ratio for trial in task.trials))
-        text = f"{task.text()}: best so far {duration(best * task.seconds)}, {1 / best:.2f}× the default"
+        text = f"{task.text()}: best so far {duration(best * task.seconds)}, {1 / best:.2f}× the default, not yet confirmed"
         self._bar.update(self._row, completed=self._done, description=text, refresh=True)
         if record.outcome != "ok":
             self.say(f"[{self._done}] {task.text()}: a candidate was logged as {record.outcome}: {record.detail}")

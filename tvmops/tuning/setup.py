@@ -88,7 +88,6 @@ def tune(
     tracker: str | None = None,
     key: str | None = None,
     show_progress: bool = True,
-    guided: bool = True,
 ) -> list[Outcome]:
     """Search, on this machine's device or on a farm."""
     seconds, log = _seconds(time_limit), (log or tuned.own_log()).expanduser()
@@ -112,14 +111,18 @@ def tune(
         progress.say(f"Tuning {len(wanted.tasks)} kernels on {measurers.identity.text()}, into {log}.")
         others = [path for path in (*tuned.shipped_logs(), *tuned.user_logs()) if path.is_file()]
         earlier = records.read(path for path in others if path.resolve() != log.resolve())
-        source = CompilingSource(builders, measurers.identity, wanted.seed, guided)
+        source = CompilingSource(builders, measurers.identity, wanted.seed)
         usual = USUAL_TRIALS * len(wanted.tasks) if time_limit is None else None
         job = Job(wanted.tasks, TrialRunner(source, measurers, log, progress, earlier))
         return job.run(usual if wanted.trials is None else wanted.trials, seconds)
 
 
 def export(wanted: Wanted, arch: str, path: Path) -> int:
-    """Write a batch for a device of that architecture, and count its candidates."""
+    """Write a batch for a device of the architecture that a user has named, and count its candidates."""
+    jit.require_tvm("tuning")
+    from tvmops.compiler.architectures import architecture
+
+    arch = architecture(wanted.target, arch)
     _refuse_formulas(wanted, "a batch file")
     batch.require_batch_or_new(path)
     tuned.require_listed()

@@ -82,9 +82,7 @@ class Task:
         return {knob.name: knob.default for knob in self.declared} | dict(knobs)
 
 
-class Outcome(NamedTuple):
-    """Where a job has left one kernel."""
-
+class _Figures(NamedTuple):
     kernel: str
     sizes: dict[str, int]
     #: In the log, earlier jobs included.
@@ -95,6 +93,13 @@ class Outcome(NamedTuple):
     knobs: dict[str, int]
     seconds: float
     default_seconds: float
+
+
+class Outcome(_Figures):
+    """Where a job has left one kernel."""
+
+    #: Why no candidate was adopted. It is no part of the tuple, which programs may unpack.
+    reason = ""
 
 
 def _spread(uses: list[Use]) -> list[Use]:

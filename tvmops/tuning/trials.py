@@ -46,7 +46,9 @@ class TrialRunner:
         defaults, target = dict(zip(names, codes, strict=True)), self.measurers.identity.target
         return Request(use.workload, target, task.form.name, use.sizes, defaults, contenders, *timing)
 
-    def record(self, task: Task, knobs: Knobs, outcome: str, times: Sequence[list[float]], detail: str = "") -> None:
+    def record(
+        self, task: Task, knobs: Knobs, outcome: str, times: Sequence[list[float]], detail: str = "", load: float = 0
+    ) -> None:
         """`times` begins with the default's rounds, and ends with those of `knobs`."""
         default = statistics.median(times[0]) if times else None
         seconds = default and default * verdict.ratio(times[-1], times[0])
@@ -59,7 +61,7 @@ class TrialRunner:
         logbook.append(self._log, [record.line()])
         self.logged.append(record)
         task.records.append(record)
-        self.progress.show(task, record)
+        self.progress.show(task, record, load)
 
     def race(self, task: Task, uses: Sequence[Use], field: Sequence[Knobs], timing: tuple[int, float]) -> list[Reply]:
         """For each use: the times of the default and of `field`, or how one of them failed."""

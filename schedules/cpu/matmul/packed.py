@@ -86,7 +86,7 @@ class _Block:
             with f.when(tirx.all(j < fused, strip.words > self._line)):
                 for i, lane in cache_lines:
                     result.prefetch(row + i, column + j + lane)
-            with f.when(tirx.all(strip.rows == tallest, columns - j > lanes)):
+            with f.when(tirx.all(strip.rows == tallest, columns - j > (lanes if width > lanes else 0))):
                 tile = tiles.outer(0, j, (tallest, width), f.program.knobs["matmul_unroll"], read)
                 with f.when(j < fused):
                     for (i, lane), total in tile.items():

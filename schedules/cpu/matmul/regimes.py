@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tvmops import dtypes
 from tvmops.lang.graph import Matmul
-from tvmops.schedules.builder import Expr, least, quotient, remainder
+from tvmops.schedules.builder import least, pick, quotient, remainder
 from tvmops.schedules.cpu.program import MARGIN, Kernel, Program
 from tvmops.schedules.fields import name_of, the_one
 from tvmops.schedules.sizes import Count
@@ -19,6 +19,8 @@ from tvmops.schedules.sizes import Count
 DIRECT_HEIGHT, DIRECT_WIDTH, DIRECT_SUMS = 96, 4096, 1 << 16
 #: Moving an element takes about as long as this many multiplications.
 _MOVE = 16
+#: Enough to cut one block for a thousand threads.
+_HALVINGS = 11
 #: The fewest terms in a part of a sum, and the side of the smallest block that is still efficient.
 _SHORTEST_PART, _SMALLEST_SIDE = 512, 64
 
@@ -33,9 +35,8 @@ class Division(NamedTuple):
     #: For the narrow and the wide factor: its lines, and whether the terms of one line are adjacent.
     lines: tuple[Count, Count]
     by_line: tuple[Count, Count]
-    #: A sum is cut into `parts` of `length` terms. Where there are several, they wait at the workspace's `offset`.
+    #: A sum is cut into `parts`. Where there are several, they wait at the workspace's `offset`.
     parts: Count
-    length: Count
     offset: Count
     #: A block's narrow lines and wide lines.
     height: Count
@@ -45,22 +46,24 @@ class Division(NamedTuple):
 
 def _blocks(
     program: Program, lines: tuple[Count, Count], most: tuple[Count, Count], parts: Count, useful: Count, bias: Count
-) -> tuple[Count, Count]:
-    """The height and the width of a task's block, for at most `useful` threads. Rows count `bias` times."""
-    knob, threads = program.knobs, program.derive("threads", useful.at_most(Count("threads")))
-    down, across = (
-        program.derive("blocks", own.pieces(side).at_least(1)) for own, side in zip(lines, most, strict=True)
-    )
+) -> tuple[Count, Count, Count]:
+    """A block's height and width, and the tasks, for at most `useful` threads. Its height counts `bias` times."""
+    derive, (rows, columns) = program.derive, lines
+    threads = derive("threads", useful.at_most(Count("threads")))
+    tile = program.knobs["matmul_rows"], program.knobs["matmul_vectors"] * program.lanes
+    down, across = (derive("blocks", own.pieces(side).at_least(1)) for own, side in zip(lines, most, strict=True))
     # Halve the longer side until every thread has a block, and the last round of blocks is nearly full.
-    for _ in range(10):
-        count = down * across * parts
-        cut = program.derive("cut", count.pieces(threads) * threads * 7 > count * 8)
-        tall = program.derive("tall", cut & (lines[0] * across * bias > lines[1] * down))
-        down = program.derive("down", tall.pick(down * 2, down))
-        across = program.derive("across", (cut > tall).pick(across * 2, across))
-    height = lines[0].pieces(down).at_least(1).rounded_up(knob["matmul_rows"])
-    width = lines[1].pieces(across).at_least(1).rounded_up(knob["matmul_vectors"] * program.lanes)
-    return program.derive("height", height), program.derive("width", width)
+    for _ in range(_HALVINGS):
+        height = derive("height", rows.pieces(down).at_least(1).rounded_up(tile[0]))
+        width = derive("width", columns.pieces(across).at_least(1).rounded_up(tile[1]))
+        tasks = derive("tasks", rows.pieces(height) * columns.pieces(width) * parts)
+        cut = derive("cut", (tasks < threads) | (tasks.pieces(threads) * threads * 7 > tasks * 8))
+        tall = derive("tall", cut & (height > tile[0]) & ((height * bias > width) | (width < tile[1] + 1)))
+        down, across = (
+            derive("down", tall.pick(down * 2, down)),
+            derive("across", (cut > tall).pick(across * 2, across)),
+        )
+    return height, width, tasks
 
 
 def divide(program: Program, step: Matmul) -> Division:
@@ -87,11 +90,10 @@ def divide(program: Program, step: Matmul) -> Division:
     work = depth * rows * columns + (depth * (rows + columns) + rows * columns) * _MOVE
     useful = derive("useful", (work // knob["matmul_thread_work"]).at_least(1))
     # A row-major wide factor is read well only in long runs.
-    side = direct.pick(wide.pick(_SMALLEST_SIDE // 2, _SMALLEST_SIDE * 4), _SMALLEST_SIDE)
-    blocks = (lines[0].pieces(_SMALLEST_SIDE) * lines[1].pieces(side)).at_least(1)
-    wanted = Count(knob.get("matmul_split", 1)).pieces(blocks).at_most(depth // _SHORTEST_PART).at_most(useful)
-    length = derive("length", depth.pieces(wanted.at_least(1)).at_least(1).rounded_up(16))
-    parts = derive("parts", depth.pieces(length).at_least(1))
+    side = (direct > wide).pick(4 * _SMALLEST_SIDE, _SMALLEST_SIDE)
+    efficient = (lines[0].pieces(_SMALLEST_SIDE) * lines[1].pieces(side)).at_least(1)
+    wanted = Count(knob.get("matmul_split", 1)).pieces(efficient).at_most(depth // _SHORTEST_PART).at_most(useful)
+    parts = derive("parts", wanted.at_least(1))
     size = parts * rows * columns * dtypes.ITEMSIZE[product.dtype] + MARGIN
     offset = program.reserve((parts > 1).pick(size, 0))
 
@@ -99,9 +101,8 @@ def divide(program: Program, step: Matmul) -> Division:
     most = direct.pick(DIRECT_HEIGHT, knob["matmul_block_rows"]), direct.pick(widest, knob["matmul_block_columns"])
     # A short sum spends its time on the result, whose rows two threads had better not share.
     bias = derive("bias", ((depth < _SMALLEST_SIDE) > direct).pick(8, 1))
-    height, width = _blocks(program, lines, (derive("most", most[0]), derive("most", most[1])), parts, useful, bias)
-    tasks = derive("tasks", lines[0].pieces(height) * lines[1].pieces(width) * parts)
-    return Division(direct, swapped, is_small, lines, (narrow, wide), parts, length, offset, height, width, tasks)
+    blocks = _blocks(program, lines, (derive("most", most[0]), derive("most", most[1])), parts, useful, bias)
+    return Division(direct, swapped, is_small, lines, (narrow, wide), parts, offset, *blocks)
 
 
 class Task:
@@ -113,6 +114,7 @@ class Task:
         self.part, number = f.let(quotient(f.task, down * across)), f.let(remainder(f.task, down * across))
         self.row, self.column = f.let(remainder(number, down) * height), f.let(quotient(number, down) * width)
         self.rows, self.columns = f.let(least(height, narrow - self.row)), f.let(least(width, wide - self.column))
-        self.first: Expr = f.let(self.part * f.slot(division.length))
-        depth = f.slot(step.product.inputs[0].axes[1].name)
-        self.end: Expr = f.let(least(self.first + f.slot(division.length), depth))
+        depth, parts = f.slot(step.product.inputs[0].axes[1].name), f.slot(division.parts)
+        # Parts begin at whole cache lines.
+        self.first, end = (f.let(quotient(part * depth, parts) & -32) for part in (self.part, self.part + 1))
+        self.end = f.let(pick(self.part + 1 < parts, end, depth))
