@@ -95,3 +95,4 @@ def default_target(target, monkeypatch):
 def copying_all(monkeypatch):
     """No array is read with its axes in another order."""
     monkeypatch.setattr(Array, "order", lambda _: None)
+    monkeypatch.setattr(Array, "column_major", lambda *_: None)

@@ -4,7 +4,7 @@ import math
 
 import tvmops
 from own_operators import examples, huber, rms_norm
-from tvmops.ops.linear import linear
+from tvmops.ops.linear import linear, linear_grad
 
 DIFFERENTIABLE = {
     "focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, gamma=1.5, weight=[1.0, 2, 3, 4, 5]),
@@ -19,7 +19,7 @@ DIFFERENTIABLE = {
     "max-norm": lambda x, w, y: tvmops.p_norm(x, math.inf, axis=(0, 1), ties="split"),
     "normalize": lambda x, w, y: tvmops.normalize(x, axis=0),
     "mul": lambda x, w, y: tvmops.mul(x, w.T),
-    "layer": lambda x, w, y: linear(x, w, w[0]),
+    "layer": lambda x, w, y: linear(x, w, w.sum(0)),
     "global norm": lambda x, w, y: tvmops.global_norm(array for array in (x, w)),
     "dense focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, x > 0, reduction="sum", normalizer=y.sum() + 1),
     "normalized entropy": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits(x, x > 0, normalize=True),
@@ -46,4 +46,5 @@ COMPANIONS = {
     "p_norm_grad": lambda x, w, y: tvmops.p_norm_grad(x[0], x, axis=0, norm=tvmops.p_norm(x, axis=0)),
     "normalize_grad": lambda x, w, y: tvmops.normalize_grad(2.0, x),
     "mul_grad": lambda x, w, y: tvmops.mul_grad(x, x, w),
+    "layer_grad": lambda x, w, y: linear_grad(x, x, w, w[0]),
 }

@@ -5,6 +5,7 @@ build/search.png. It fails unless the model comes near the best in half the tria
 """
 
 import contextlib
+import functools
 import itertools
 import statistics
 import sys
@@ -41,6 +42,21 @@ SEEDS, NEAR, TIMING = range(20), 1.02, (15, 0.12)
 CURVE, BATCH, USUAL = 60, 4, 40
 
 
+class _WithoutModel(Search):
+    """It shows how much the search owes to staying near the best knobs so far."""
+
+    def _model(self, history):
+        return None
+
+
+SEARCHES = {
+    "random": functools.partial(Search, guided=False),
+    "near the best, no model": _WithoutModel,
+    "model": Search,
+    "model, after the other shapes": Search,
+}
+
+
 def find_tasks():
     """One for each shape, with only the knobs of `SPACE` left open."""
     found = []
@@ -70,10 +86,10 @@ def measure():
     partial.rename(LOG)
 
 
-def search(task, table, seed, trials, history=(), goal=0, **options):
+def search(task, table, seed, trials, history=(), goal=0, kind=Search):
     """The records of a search's trials. It goes on beyond `trials` until one takes no longer than `goal`."""
     task.records = []
-    searcher = Search(task, seed, **options)
+    searcher = kind(task, seed)
     while len(task.records) < trials or (goal and min(one.ratio for one in task.records) > goal):
         task.records += [table[knobs] for knobs in searcher.propose(BATCH, history)]
     return task.records
@@ -87,6 +103,7 @@ def replay():
     for task in found:
         task.declared = narrowed
         tables[task] = {tuned.fit(declared, one.knobs): one for one in logged if one.sizes == task.sizes}
+    usual = {(task, seed): search(task, tables[task], seed, USUAL) for task in found for seed in SEEDS}
     figure, shares = Figure(figsize=(3.6 * len(found), 3), layout="constrained"), {}
     for axes, task in zip(figure.subplots(1, len(found)), found, strict=True):
         # A job never tries the default, as it has that already. So here a search must find another that is as good.
@@ -94,12 +111,12 @@ def replay():
         best, medians = min(ratios), {}
         near = sum(ratio <= NEAR * best for ratio in ratios)
         print(f"{task.text()}: the best of {len(ratios)} takes {best:.3f} of the default; {near} are within 2% of it")
-        for name in ("random", "model", "model, after the other shapes"):
+        for name, kind in SEARCHES.items():
             runs = []
             for seed in SEEDS:
                 others = [one for one in found if one is not task and "other" in name]
-                history = [record for one in others for record in search(one, tables[one], seed, USUAL)]
-                trials = search(task, tables[task], seed, CURVE, history, NEAR * best, guided=name != "random")
+                history = [record for one in others for record in usual[one, seed]]
+                trials = search(task, tables[task], seed, CURVE, history, NEAR * best, kind)
                 runs.append(np.minimum.accumulate([one.ratio / best for one in trials]))
             medians[name] = statistics.median(1 + int(np.argmax(run <= NEAR)) for run in runs)
             shares.setdefault(name, []).append(medians[name] / medians["random"])

@@ -127,7 +127,8 @@ def test_out_may_overlap_any_input(random, default_target):
                 memory = np.concatenate([values.ravel(), np.zeros(shift, values.dtype)])
                 first, out = (memory[start:][: values.size].reshape(values.shape) for start in (0, shift))
                 changed = (*arguments[:number], first, *arguments[number + 1 :])
-                function(*changed, **options, out=(None, out) if function is tvmops.mul_grad else out)
+                outs = {"mul_grad": (None, out), "linear_grad": (None, None, out)}
+                function(*changed, **options, out=outs.get(function.__name__, out))
                 assert_same(out, expected)
 
 

@@ -47,6 +47,7 @@ KNOWN = {
     "probabilities": {"ignore_index=None taken"},
     "linear": changes("refused", "target", "float32", (4, 3)) | changes("taken", "weight", "bool int64", (3,)),
     "linear vector": changes("refused", "target", "float32", (3,)),
+    "layer": {"bias=float32[4, 1] refused", "bias=float32[4, 3] refused"},
 }
 
 

@@ -137,7 +137,7 @@ def test_linear_under_autocast_trains_as_pytorch_s_does():
     with torch.autocast("cpu", torch.bfloat16):
         got, expected = functional.linear(*given), F.linear(*given)
     assert got.dtype == expected.dtype == torch.bfloat16
-    assert "tvmops" in type(got.grad_fn).__module__
+    assert got.grad_fn.name() == "TvmopsFunctionBackward"
     assert_near(got, expected.double(), torch.bfloat16)
     for mine, wanted in zip(*(torch.autograd.grad(one.sum(), given) for one in (got, expected)), strict=True):
         assert (mine.dtype, mine.stride()) == (wanted.dtype, wanted.stride())

@@ -83,7 +83,7 @@ class Resolved(NamedTuple):
 
 def resolve(workload: Workload) -> Resolved:
     """Find the function of a workload, and check that the arguments are that function's."""
-    ordered = sorted(OPERATORS.values(), key=lambda one: one.is_users)
+    ordered = sorted(OPERATORS.values(), key=lambda one: (one.is_users, one.name))
     known = {function.__name__: (one, function) for one in ordered for function in one.functions}
     if (name := _in_own_case(workload.function, [*known][::-1])) not in known:
         hint = "; name the module of your own operator with --import"

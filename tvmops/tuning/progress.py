@@ -66,7 +66,8 @@ class Progress:
             self.say(f"Warning: {load.text(usual)}. These trials may mislead, and nothing is adopted while that lasts.")
         self._done += 1
         best = min(1, *(trial.ratio for trial in task.trials))
-        text = f"{task.text()}: best so far {duration(best * task.seconds)}, {1 / best:.2f}× the default, not yet confirmed"
+        gain = f"{1 / best:.2f}× the default, not yet confirmed"
+        text = f"{task.text()}: best so far {duration(best * task.seconds)}, {gain}"
         self._bar.update(self._row, completed=self._done, description=text, refresh=True)
         if record.outcome != "ok":
             self.say(f"[{self._done}] {task.text()}: a candidate was logged as {record.outcome}: {record.detail}")

@@ -19,6 +19,8 @@ from tvmops.tuning.tasks import Task
 
 #: The records that a model needs, the most that it reads, and the candidates that it ranks.
 _FEWEST_RECORDS, _MOST_RECORDS, _POOL = 6, 3000, 400
+#: After so many draws that were known already, a space counts as used up.
+_MISSES = 600
 #: One candidate in this many ignores the model, so that the model's blind spots get measured.
 _EXPLORE = 6
 #: The model learns the logarithm of a time's share of the default's. It need not tell slow from very slow.
@@ -72,21 +74,23 @@ class Search:
     def _drawn(self, count: int, avoid: Collection[Knobs], starts: Sequence[Knobs]) -> list[Knobs]:
         """New candidates, each a few changes from one of `starts`, or from anywhere if there are none."""
         found: dict[Knobs, None] = {}
-        for attempt in range(20 * count + 200):
-            if starts and attempt < 10 * count:
+        attempts = 0
+        while len(found) < count and (misses := attempts - len(found)) < _MISSES:
+            if starts and misses < _MISSES // 2:
                 knobs = self._changed(starts[int(self._random.integers(len(starts)))], 1 + self._random.geometric(0.5))
             else:
                 knobs = self._changed((), len(self._space))
             if knobs and knobs not in avoid:
                 found[knobs] = None
-            if len(found) >= count:
-                break
-        return list(found)[:count]
+            attempts += 1
+        return list(found)
 
     def _model(self, history: Sequence[Record]) -> Any:
         """Trained on the task's own trials and, with less weight, on those of other kernels of its templates."""
         task, names = self._task, {knob.name for knob in self._task.declared}
-        others = [r for r in history if r.outcome in TRIALS and r.knobs.keys() == names and not task.owns(r, r.device)]
+        # A record may be older than some knobs, and a kernel may lack some that its template gives to others.
+        related = (r for r in history if r.outcome in TRIALS and 2 * len(r.knobs.keys() & names) > len(names))
+        others = [r for r in related if not task.owns(r, r.device)]
         own, others = task.trials[-_MOST_RECORDS:], others[-_MOST_RECORDS:]
         if len(own) + len(others) < _FEWEST_RECORDS:
             return None
