@@ -8,6 +8,7 @@ import pytest
 
 from bundle_helpers import command_here, reordered
 from helpers import ROOT, command, python
+from tvmops.arrays import device
 from tvmops.formats import manifest, workloads
 from tvmops.formats.workloads import Shaped, Workload
 from tvmops.runtime import host, places
@@ -166,6 +167,19 @@ def test_a_device_needs_other_kernels_than_the_host():
     launches = replay.rehearse(Workload("sigmoid_focal_loss", arguments), "cuda")
     assert [form.entry.step for form, _ in launches] == ["copy", "forward", "copy", "gradient"]
     assert launches[1].sizes == {"rows": 8, "classes": 3}
+
+
+@pytest.mark.parametrize("left", [1e-300, 1e300, np.nan])
+def test_a_rehearsal_does_not_depend_on_what_new_memory_holds(left, monkeypatch):
+    def scratch(*arguments, new=device.scratch):
+        array = new(*arguments)
+        array.view()[...] = left
+        return array
+
+    monkeypatch.setattr(device, "scratch", scratch)
+    arguments = {"logits": Shaped("float32", (8, 3)), "labels": Shaped("float32", (8, 3)), "reduction": "mean"}
+    launches = replay.rehearse(Workload("sigmoid_focal_loss", arguments), "llvm")
+    assert [form.entry.step for form, _ in launches] == ["both", "rescale"]
 
 
 def test_the_manual_s_example_is_a_workload_file(tmp_path):

@@ -20,7 +20,7 @@ def ratio(times: Sequence[float], others: Sequence[float]) -> float:
 def doubt(times: Sequence[float], others: Sequence[float]) -> str:
     """Why `times` are not clearly the shorter ones, by the margin and by a sign test. It is empty if they are."""
     if (share := ratio(times, others)) > 1 - MARGIN:
-        return f"took {share:.2f} of the time, and must save {MARGIN:.0%}"
+        return f"took {share:.1%} of the time, and must save {MARGIN:.0%}"
     rounds, wins = len(times), sum(time < other for time, other in zip(times, others, strict=True))
     by_chance = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
     return f"won only {wins} of {rounds} rounds, which may be chance" if by_chance > _CHANCE else ""

@@ -149,6 +149,9 @@ class Loss(EarlyGradients):
         divisor = self.keep(inputs[0], (), "float64").contiguous() if for_backward and self.counted else 0
         if for_backward and self._is_early():
             dlogits, self.early = self._dlogits(inputs[0]), []
+            if self.counted:
+                # A rehearsal runs no kernel, and `correction` would read what the memory held before.
+                self.residuals[-1].view()[...] = 0
             self.launch(inputs, ONE, (losses, reduced, divisor), (dlogits.address,))
             self.early.append((dlogits.finish(),))
         else:
