@@ -29,12 +29,13 @@ from tvmops.schedules.sizes import Count
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
     """The choices of this template."""
+    depth = 16 if machine.vector_bytes == 32 else 20
     return (
         Knob("map_vectors", 2, (1, 2, 4)),  # vectors in flight, which hide the latency of a long formula
         Knob("map_block", 1024, (256, 512, 1024, 2048, 4096)),  # elements whose operands are staged together
         Knob("map_task", 32768, (8192, 16384, 32768, 65536, 262144)),  # elements that one thread takes at a time
         Knob("map_prefetch", 2048, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
-        Knob("map_depth", 20, (8, 12, 16, 20, 24, 32, 1000)),  # the longest chain of operations in one loop
+        Knob("map_depth", depth, (8, 12, 16, 20, 24, 32, 1000)),  # the longest chain of operations in one loop
         Knob("map_stream_megabytes", 16, (4, 16, 64, 1 << 20)),  # results from this size on bypass the caches
         Knob(
             "map_width", USUAL_WIDTH, (2, 3, 4, 5, 6), is_width=True

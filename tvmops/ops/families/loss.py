@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -151,7 +151,7 @@ class Loss(EarlyGradients):
             dlogits, self.early = self._dlogits(inputs[0]), []
             if self.counted:
                 # A rehearsal runs no kernel, and `correction` would read what the memory held before.
-                self.residuals[-1].view()[...] = 0
+                ctypes.memset(cast(int, divisor), 0, ctypes.sizeof(ctypes.c_double))
             self.launch(inputs, ONE, (losses, reduced, divisor), (dlogits.address,))
             self.early.append((dlogits.finish(),))
         else:
