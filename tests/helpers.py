@@ -168,6 +168,11 @@ def every_function(random, rows=37, columns=91):
     return [call for call in calls if all(getattr(one, "ndim", 0) for one in call.arguments)]
 
 
+def as_last_out(function, array):
+    """The `out` that puts the last result of `function` in `array`."""
+    return {"mul_grad": (None, array), "linear_grad": (None, None, array)}.get(function.__name__, array)
+
+
 def call_with(convert, function, arguments, options):
     """The results of the call, as a tuple, with each array argument converted."""
     options = {name: convert(value) if isinstance(value, np.ndarray) else value for name, value in options.items()}

@@ -8,7 +8,7 @@ import torch
 
 import libraries
 import tvmops
-from helpers import assert_close, assert_same, call_with, entropy, every_function, focal, normal, sweep
+from helpers import as_last_out, assert_close, assert_same, call_with, entropy, every_function, focal, normal, sweep
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ def test_out_may_be_an_input(random, library):
         for number, values in enumerate(arguments):
             if (values.shape, values.dtype) == (expected.shape, expected.dtype):
                 given = [library.put(one) for one in arguments]
-                function(*given, **options, out=(None, given[number]) if function is tvmops.mul_grad else given[number])
+                function(*given, **options, out=as_last_out(function, given[number]))
                 assert_same(library.get(given[number]), expected)
 
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvmops
-from helpers import assert_same, call_with, entropy, every_function, focal, normal
+from helpers import as_last_out, assert_same, call_with, entropy, every_function, focal, normal
 from tvmops.arrays import ndarray, overlap
 
 
@@ -127,8 +127,7 @@ def test_out_may_overlap_any_input(random, default_target):
                 memory = np.concatenate([values.ravel(), np.zeros(shift, values.dtype)])
                 first, out = (memory[start:][: values.size].reshape(values.shape) for start in (0, shift))
                 changed = (*arguments[:number], first, *arguments[number + 1 :])
-                outs = {"mul_grad": (None, out), "linear_grad": (None, None, out)}
-                function(*changed, **options, out=outs.get(function.__name__, out))
+                function(*changed, **options, out=as_last_out(function, out))
                 assert_same(out, expected)
 
 
