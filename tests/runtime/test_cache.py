@@ -234,7 +234,9 @@ def test_a_file_that_cannot_be_read_does_not_hide_a_good_one(folder, monkeypatch
     assert cache.find("name", 1, Path.read_bytes) == b"a"
 
 
-def test_new_shapes_are_not_compiled_again(random):
+def test_new_shapes_are_not_compiled_again(random, monkeypatch):
+    # A tuned bucket has a kernel of its own, and which are tuned depends on the CPU.
+    monkeypatch.setattr("tvmops.runtime.tuned._ranked", lambda *_: [])
     specs = []
     with loading(lambda spec: specs.append(spec) or {}):
         for rows, classes in random.integers(1, 300, (200, 2)):

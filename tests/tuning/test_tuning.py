@@ -145,7 +145,7 @@ class Scripted:
     [
         (lambda asked: 0.9, ""),
         (lambda asked: 0.99, "took 99.0% of the time, and must save 3%"),
-        (lambda asked: 0.5 if asked.rounds < 5 else 1, "timed again, the best candidate took 1.00"),
+        (lambda asked: 0.5 if asked.rounds < 5 else 1, "timed again, the best candidate took 100.0%"),
         (lambda asked: 1.02 if asked.sizes["size"] == 70_000 else 0.5, "takes 2.0% longer at 70000"),
         (lambda asked: 1.02 if asked.sizes["size"] == 80_000 else 0.5, "takes 2.0% longer at 80000"),
         (lambda asked: None if asked.sizes["size"] % 2 else 0.5, "at 100003, the best candidate was logged as wrong"),
