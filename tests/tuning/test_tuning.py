@@ -377,6 +377,8 @@ def test_a_batch_is_measured_without_the_compiler(calls, tmp_path):  # noqa: F81
     )
     (tmp_path / "tvm.py").write_text("raise ImportError('there is no compiler here')")
     program = f"from tvmops.cli import main; main(['measure', {str(batch)!r}, '--log', {str(log)!r}])"
+    # Other tests keep the machine busy, and the second run would then reach its verdict again.
+    program = f"from tvmops.tuning import load; load.TOLERATED = 1; {program}"
     for _ in range(2):
         assert re.search(rf"{KERNEL} +100000 +\w+ +3 ", python(program, PYTHONPATH=tmp_path, PATH="").stdout)
     assert "Added 4 records" in command("logs", "merge", log)
