@@ -11,10 +11,14 @@ from tvmops.checks.suite import Case, stored
 from tvmops.nested import listed
 
 OPERATORS = ops.catalogue()
+HEADS = ("linear_cross_entropy", "linear_token_stats", "linear_divergence")
+STATS = ("log_probs", "entropy", "logsumexp", "argmax", "mean_logits", "log_sum_sq_probs")
 
 
 def mapped(change, value):
-    """`value` with each array changed, however deep in lists and tuples."""
+    """`value` with each array changed, however deep in lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return {name: mapped(change, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(mapped(change, item) for item in value)
     return change(value) if isinstance(value, np.ndarray) else value
@@ -69,7 +73,10 @@ def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
         yield "softmax_cross_entropy", Case((x, labels), {"label_smoothing": 0.1, **reduced})
         yield "softmax_focal_loss", Case((x, labels), {"weight": weights(columns), **reduced})
         head = {"bias": values(columns), "weight": weights(columns), **reduced}
-        yield "linear_cross_entropy", Case((values(rows, other), values(columns, other), labels), head)
+        layer, teacher = (values(rows, other), values(columns, other)), (values(rows, 3), values(columns, 3))
+        yield "linear_cross_entropy", Case((*layer, labels), head)
+        yield "linear_token_stats", Case((*layer, labels), {"outputs": STATS, "ignore_index": 1})
+        yield "linear_divergence", Case((*layer, *teacher), {"return_entropy": True, **reduction})
     yield "label_smooth", Case((x, weights(columns)), {})
     yield "mul", Case((x, values(columns, other)), {})
     yield "mul", Case((values(other, rows).T, values(columns, other).T), {})
@@ -116,6 +123,11 @@ def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
         yield "softmax_cross_entropy", Case((x, labels), {"weight": weights(columns), "sample_weight": weights(rows)})
         yield "softmax_focal_loss", Case((x, labels), {"gamma": 20, "sample_weight": weights(rows)})
         yield "linear_cross_entropy", Case((values(rows, other), values(other, columns).T, labels), {"softcap": 2.0})
+        for beta in (0.4, 1):
+            yield "linear_divergence", Case((*layer, *teacher), {"beta": beta, "sample_weight": weights(rows) > 1.5})
+        for at in range(2 * (dtype in dtypes.HALVES)):
+            mixed = (one.astype(np.float32) if number == at else one for number, one in enumerate(layer))
+            yield "linear_cross_entropy", Case((*mixed, labels), {"z_loss": 0.1})
 
 
 def _result_shape(operator, case):
@@ -138,6 +150,7 @@ def calls_of(random, operator, case):
     for gradient in companions[:1]:
         dtype = arguments[0].dtype.name if arguments[0].dtype.name in dtypes.FLOATS else "float32"
         upstream = stored(random.standard_normal(_result_shape(operator, case), np.float32), dtype)
+        upstream = dict.fromkeys(STATS[:3], upstream) if operator == "linear_token_stats" else upstream
         yield Call(gradient, (upstream, *(() if operator == "label_smooth" else arguments)), options)
     for fused in companions[1:]:
         yield Call(fused, arguments, options)

@@ -18,7 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 import tvmops
-from calls import calls_of, cases
+from calls import HEADS, calls_of, cases
 from tvmops import dtypes, ops
 from tvmops.arrays import device, ndarray
 from tvmops.arrays.output import Output
@@ -164,7 +164,7 @@ def knob_choices(declared, turn):
 def every_function(random, rows=37, columns=91):
     """Those of `every_call` whose arguments and results are all plain arrays. The weights are float32."""
     named = cases(random, rows, columns, weight_type="float32")
-    calls = [call for name, case in named if name != "linear_cross_entropy" for call in calls_of(random, name, case)]
+    calls = [call for name, case in named if name not in HEADS for call in calls_of(random, name, case)]
     return [call for call in calls if all(getattr(one, "ndim", 0) for one in call.arguments)]
 
 

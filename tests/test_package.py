@@ -16,7 +16,8 @@ from tvmops import ops
 
 #: Each layer imports only from those before it.
 LAYERS = (
-    "errors version dtypes nested formats lang runtime arrays tracing ops workers checks torch bench tuning aot cli"
+    "errors version dtypes nested formats lang runtime arrays tracing ops sharding workers checks torch bench tuning "
+    "aot cli"
 )
 #: The compiler takes seconds to load. It builds on the first layers, and the others import it only inside a function.
 COMPILER, UNDER_THE_COMPILER = {"schedules", "compiler"}, {"errors", "dtypes", "formats", "lang", "runtime"}

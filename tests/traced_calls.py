@@ -6,6 +6,12 @@ import tvmops
 from own_operators import examples, huber, rms_norm
 from tvmops.ops.linear import linear, linear_grad
 
+
+def _teacher(x, w):
+    """Arrays of the same kind and type that have no gradient."""
+    return ((one > 0) * one.new_ones(()) if hasattr(one, "new_ones") else (one > 0).astype(one.dtype) for one in (x, w))
+
+
 DIFFERENTIABLE = {
     "focal": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, gamma=1.5, weight=[1.0, 2, 3, 4, 5]),
     "focal over rows": lambda x, w, y: tvmops.sigmoid_focal_loss(x, y, reduction="sum", normalizer=x.shape[0]),
@@ -14,6 +20,13 @@ DIFFERENTIABLE = {
     "softmax focal": lambda x, w, y: tvmops.softmax_focal_loss(x, y, ignore_index=1, reduction="mean"),
     "linear": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y, bias=w[0], softcap=3.0, reduction="mean"),
     "linear by row": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y),
+    "token stats": lambda x, w, y: (lambda found: found["log_probs"] - found["entropy"] * found["argmax"])(
+        tvmops.linear_token_stats(x, w, y, temperature=0.7, outputs=("argmax", "entropy", "logsumexp", "log_probs"))
+    ),
+    "divergence": lambda x, w, y: tvmops.linear_divergence(x, w, *_teacher(x, w), beta=0.3, sample_weight=y),
+    "divergence and entropy": lambda x, w, y: math.prod(
+        tvmops.linear_divergence(x, w, *_teacher(x, w), reduction="mean", return_entropy=True)
+    ),
     "label_smooth": lambda x, w, y: tvmops.label_smooth(x),
     "2-norm": lambda x, w, y: tvmops.p_norm(x, axis=1, keepdims=True),
     "max-norm": lambda x, w, y: tvmops.p_norm(x, math.inf, axis=(0, 1), ties="split"),
@@ -42,6 +55,9 @@ COMPANIONS = {
     "softmax_focal_and_grad": lambda x, w, y: tvmops.softmax_focal_loss_and_grad(x, y),
     "linear_grad": lambda x, w, y: tvmops.linear_cross_entropy_grad(1.0, x, w, y, needs=(False, True, True)),
     "linear_and_grad": lambda x, w, y: tvmops.linear_cross_entropy_and_grad(x, w, y, bias=w[1], reduction="mean"),
+    "token_stats_grad": lambda x, w, y: tvmops.linear_token_stats_grad({"entropy": x[:, 0], "log_probs": 2}, x, w, y),
+    "divergence_grad": lambda x, w, y: tvmops.linear_divergence_grad(x[:, 0], x, w, -x, w, beta=1),
+    "divergence_and_grad": lambda x, w, y: tvmops.linear_divergence_and_grad(x, w, -x, w, return_entropy=True),
     "label_smooth_grad": lambda x, w, y: tvmops.label_smooth_grad(x),
     "p_norm_grad": lambda x, w, y: tvmops.p_norm_grad(x[0], x, axis=0, norm=tvmops.p_norm(x, axis=0)),
     "normalize_grad": lambda x, w, y: tvmops.normalize_grad(2.0, x),

@@ -12,6 +12,8 @@ from tvmops.ops.linear_cross_entropy import (
     linear_cross_entropy_and_grad,
     linear_cross_entropy_grad,
 )
+from tvmops.ops.linear_divergence import linear_divergence, linear_divergence_and_grad, linear_divergence_grad
+from tvmops.ops.linear_token_stats import linear_token_stats, linear_token_stats_grad
 from tvmops.ops.mul import mul, mul_grad
 from tvmops.ops.normalize import normalize, normalize_grad
 from tvmops.ops.p_norm import p_norm, p_norm_grad
@@ -44,6 +46,11 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_and_grad",
     "linear_cross_entropy_grad",
+    "linear_divergence",
+    "linear_divergence_and_grad",
+    "linear_divergence_grad",
+    "linear_token_stats",
+    "linear_token_stats_grad",
     "load_bundle",
     "mul",
     "mul_grad",

@@ -66,7 +66,9 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     weight: Any = None,
+    sample_weight: Any = None,
     ignore_index: int | None = -100,
     reduction: str = "none",
     normalizer: Any = None,
@@ -76,7 +78,8 @@ def linear_cross_entropy(
     """`softmax_cross_entropy` of the logits ``x @ w.T + bias``, which are made a chunk of rows at a time.
 
     x has the shape ``[..., features]``, w ``[classes, features]``, and the class labels ``x.shape[:-1]``. The
-    logits are multiplied by `logit_scale`, and then capped as ``softcap · tanh(logits / softcap)``.
+    logits are multiplied by `logit_scale`, and then capped as ``softcap · tanh(logits / softcap)``. Each row's loss
+    gains ``z_loss · logsumexp(logits)²``. A row that is ignored, or whose `sample_weight` is 0, is skipped.
 
     >>> float(linear_cross_entropy(np.ones((2, 3)), np.zeros((4, 3)), [0, 3], reduction="mean").round(4))
     1.3863
@@ -92,7 +95,9 @@ def linear_cross_entropy_grad(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     weight: Any = None,
+    sample_weight: Any = None,
     ignore_index: int | None = -100,
     reduction: str = "none",
     normalizer: Any = None,
@@ -118,7 +123,9 @@ def linear_cross_entropy_and_grad(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     weight: Any = None,
+    sample_weight: Any = None,
     ignore_index: int | None = -100,
     reduction: str = "none",
     normalizer: Any = None,
@@ -132,6 +139,148 @@ def linear_cross_entropy_and_grad(
     >>> loss, (dx, dw, dbias) = linear_cross_entropy_and_grad([[1.0]], np.zeros((2, 1)), [0], bias=np.zeros(2))
     >>> loss.round(4), dbias
     (array([0.6931]), array([-0.5,  0.5]))
+    """
+
+def linear_divergence(
+    x: Any,
+    w: Any,
+    teacher_x: Any,
+    teacher_w: Any,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Any = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    return_entropy: bool = False,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """For each row, how far the student's softmax s is from the teacher's t. Only the student has gradients.
+
+    Each has its logits as in `linear_token_stats`. A `beta` of 0 gives KL(t‖s), and 1 gives KL(s‖t). Between them
+    it is ``β·KL(t‖m) + (1-β)·KL(s‖m)``, with ``m = β·t + (1-β)·s``. A row whose `sample_weight` is 0 is skipped.
+    `return_entropy` gives ``(loss, entropy)``, with the entropy of s for each row.
+
+    >>> float(linear_divergence([1.0], [[0.0], [0.0]], [1.0], [[0.0], [1e-9]]).round(24))
+    1.25e-19
+    """
+
+def linear_divergence_grad(
+    grad_output: Any,
+    x: Any,
+    w: Any,
+    teacher_x: Any,
+    teacher_w: Any,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Any = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    return_entropy: bool = False,
+    needs: tuple[bool, bool, bool] = (True, True, True),
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The student's gradients ``(dx, dw, dbias)`` of `linear_divergence`, for the upstream gradient of the loss.
+
+    One that `needs` leaves out is None and costs nothing, and so is dbias without a bias.
+
+    >>> linear_divergence_grad(1.0, [1.0], [[0.0], [0.0]], [1.0], [[0.0], [np.log(3)]])[1]
+    array([[ 0.25],
+           [-0.25]])
+    """
+
+def linear_divergence_and_grad(
+    x: Any,
+    w: Any,
+    teacher_x: Any,
+    teacher_w: Any,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Any = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    return_entropy: bool = False,
+    grad_scale: Any = 1.0,
+    needs: tuple[bool, bool, bool] = (True, True, True),
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`linear_divergence`, and `grad_scale` times the gradients of the loss's sum, in four matrix products.
+
+    >>> loss, (dx, dw, _) = linear_divergence_and_grad([1.0], [[0.0], [0.0]], [1.0], [[0.0], [np.log(3)]], beta=0.5)
+    >>> float(loss.round(4)), dw.round(4).tolist()
+    (0.0338, [[0.0638], [-0.0638]])
+    """
+
+def linear_token_stats(
+    x: Any,
+    w: Any,
+    labels: Any,
+    *,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int | None = -100,
+    outputs: tuple[str, ...] = ("log_probs",),
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """A dict of the `outputs`, each with a value for each row of the logits ``x @ w.T + bias``.
+
+    The arguments are those of `linear_cross_entropy`, and the capped logits are divided by `temperature`. The
+    outputs ``log_probs`` (at the label), ``entropy`` and ``logsumexp`` have gradients. ``argmax``, ``mean_logits``
+    and ``log_sum_sq_probs`` have none. An ignored row is skipped, and gives 0, or `ignore_index` for ``argmax``.
+
+    >>> linear_token_stats(np.ones((2, 3)), np.zeros((4, 3)), [3, -100], outputs=("entropy", "argmax"))
+    {'entropy': array([1.38629436, 0.        ]), 'argmax': array([   0, -100])}
+    """
+
+def linear_token_stats_grad(
+    grad_output: Any,
+    x: Any,
+    w: Any,
+    labels: Any,
+    *,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int | None = -100,
+    outputs: tuple[str, ...] = ("log_probs",),
+    needs: tuple[bool, bool, bool] = (True, True, True),
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients ``(dx, dw, dbias)`` of `linear_token_stats`, for a dict of upstream gradients by output.
+
+    One that `needs` leaves out is None and costs nothing, and so is dbias without a bias.
+
+    >>> linear_token_stats_grad({"log_probs": 1.0}, [[1.0, 2.0]], np.zeros((2, 2)), [0])[1]
+    array([[ 0.5,  1. ],
+           [-0.5, -1. ]])
     """
 
 def mul(

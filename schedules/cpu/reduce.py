@@ -2,7 +2,8 @@
 
 A task takes a tile of results. Usually it makes every pass over the tile's input, while that is in cache. Where the
 results are few and the axis is long, the axis is cut into chunks as well, and each pass is a launch of its own.
-The cuts depend on the shape alone, so results have the same bits on any number of threads.
+The cuts depend on the shape alone, so results have the same bits on any number of threads. A steady step never cuts
+its axis, and takes every row through the same code.
 """
 
 from __future__ import annotations
@@ -36,8 +37,11 @@ _ENOUGH_TASKS, _SHORTEST_CHUNK = 256, 256
 _ENOUGH_WRITING_TASKS = 32
 
 
-def knobs(machine: Machine) -> tuple[Knob, ...]:
-    """The choices of this template."""
+def knobs(machine: Machine, is_steady: bool = False) -> tuple[Knob, ...]:
+    """The choices of this template. For a steady step, none of them changes a bit."""
+    if is_steady:
+        kept = (knob for knob in knobs(machine) if knob.name in ("reduce_tile", "reduce_task", "reduce_prefetch"))
+        return Knob("reduce_vectors", 2, (2,)), *kept
     return (
         Knob("reduce_vectors", 4, (1, 2, 4)),  # vectors in flight along a row
         Knob("reduce_rows", 8, (4, 8, 16)),  # rows that are read side by side, when reducing across them
@@ -75,6 +79,7 @@ def _cut(program: Program, step: Reduce, is_staged: bool) -> _Cuts:
     wanted = Count(_ENOUGH_WRITING_TASKS if writes else _ENOUGH_TASKS).pieces(tiles.at_least(1))
     chunk = length.pieces(wanted).at_least(work // inners).rounded_up(_SHORTEST_CHUNK).at_least(_SHORTEST_CHUNK)
     chunk = folds.pick(LONGEST_FOLDED, chunk) if step.folds else chunk
+    chunk = length.at_least(1) if step.is_steady else chunk
     chunk = program.derive("chunk", chunk.at_most(LONGEST_STAGED) if is_staged else chunk)
     return _Cuts(outers, inners, tiles, chunk, program.derive("chunks", length.pieces(chunk).at_least(1)))
 
@@ -221,7 +226,7 @@ def schedule(program: Program, step: Reduce) -> None:
     for work in template.passes:
         parts.append(template.sweep(work))
         program.launch(parts[-1], split * chunks, flush)
-        if work.reductions:
+        if work.reductions and not step.is_steady:
             program.launch(template.join(work), split)
     if stores := passes.result_stores(step):
         parts.append(template.finish(stores))

@@ -50,7 +50,7 @@ class Sweep:
         self.f, self.stores, self.tile, self.given, self.found = f, work.stores, tile, given, found
         self.lanes, self.wide = f.program.lanes, f.program.lanes * f.program.knobs["reduce_vectors"]
         outer, self.length, self.inner = extents(f, step.axes)
-        self.has_inner, self.folds = len(step.axes) == 3, step.folds
+        self.has_inner, self.folds, self.is_steady = len(step.axes) == 3, step.folds, step.is_steady
         self.size = f.let(outer * self.length * self.inner)
         #: Elements from the tile's start to the array's end. A vector may read past its row, but not past this.
         self.readable = f.let(self.size - tile.first_element)
@@ -124,10 +124,10 @@ class Sweep:
                 if self.next_tile is not None:
                     memory.prefetch(at + self.next_tile + line // size, level=2)
 
-    def _streaming(self, origin: Expr) -> tuple[dict[str, Expr], Expr]:
+    def _streaming(self, origin: Expr) -> tuple[dict[str, Expr] | None, Expr]:
         """Whether the row's results bypass the caches, and the elements before the first whole cache line."""
-        if not self.stores:
-            return {}, index(0)
+        if not self.stores or self.is_steady:
+            return None, index(0)
         f, streamed, head = self.f, {}, None
         for name, field in self.stores.items():
             size, memory = (
@@ -218,21 +218,23 @@ class Sweep:
         return self.f.let(shuffle([rows], [column + width * lane for lane in range(self.lanes)]))
 
     def _short_rows(self) -> None:
-        f, lanes, width = self.f, self.lanes, self.f.program.knobs["reduce_width"]
+        f, lanes = self.f, self.lanes
         last, length = (spread(convert(size, "int32"), lanes) for size in (self.tile.outers - 1, self.length))
-        shuffled = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
+        shuffled = index(0)
 
         def keep(result: Expr, runs: dict[Field, Cell]) -> None:
             for field, run in runs.items():
                 self.found[field].store(result, convert(run.value, field.dtype))
 
-        with f.loop(0, shuffled, lanes) as result:
-            known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
-            self._prefetch(result * width, lanes * width)
-            for row in range(width):
-                element = functools.partial(self._shuffled, result * width, width, row)
-                self._add(runs, self._values(lanes, element, known, row))
-            keep(result, runs)
+        if width := f.program.knobs.get("reduce_width"):
+            shuffled = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
+            with f.loop(0, shuffled, lanes) as result:
+                known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
+                self._prefetch(result * width, lanes * width)
+                for row in range(width):
+                    element = functools.partial(self._shuffled, result * width, width, row)
+                    self._add(runs, self._values(lanes, element, known, row))
+                keep(result, runs)
         with f.loop(shuffled, self.tile.outers, lanes) as result:
             origins = f.let(convert(tirx.Min(counting(result, lanes), last) * length, "int64"))
             known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)

@@ -7,8 +7,8 @@ from typing import Any
 
 from tvmops.formats.plan import Plan
 from tvmops.formats.spec import Knob
-from tvmops.lang.graph import Copy, Graph, Map, Matmul, Pieces, Reduce, Scalars, Step
-from tvmops.schedules.gpu import copy, matmul, pieces, reduce
+from tvmops.lang.graph import Copy, Graph, Map, Matmul, Move, Partition, Pieces, Reduce, Scalars, Step
+from tvmops.schedules.gpu import copy, matmul, ordering, pieces, reduce
 from tvmops.schedules.gpu import map as elementwise
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import single_value
@@ -22,6 +22,8 @@ _TEMPLATES: dict[type, tuple[Callable[[Program, Any], None], Callable[[Machine],
     Matmul: (matmul.schedule, matmul.knobs),
     Pieces: (pieces.schedule, pieces.knobs),
     Copy: (copy.schedule, copy.knobs),
+    Partition: (ordering.partition, ordering.knobs),
+    Move: (ordering.move, ordering.knobs),
 }
 
 

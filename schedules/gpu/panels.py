@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvmops.lang.field import Field, reachable
+from tvmops.lang.field import reachable
 from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, quotient, remainder
 from tvmops.schedules.fields import kind_of, name_of, the_one
@@ -29,8 +29,10 @@ class Vector(NamedTuple):
 class Panel:
     """`lines` rows of the left factor, or columns of the right one, by `terms` steps of the depth."""
 
-    def __init__(self, f: Kernel, field: Field, side: int, first_line: Expr, lines: int, terms: int) -> None:
+    def __init__(self, f: Kernel, step: Matmul, side: int, first_line: Expr, lines: int, terms: int) -> None:
+        field = step.product.inputs[side]
         self._f, self._field, self._stored = f, field, the_one("array", field)
+        self.line_count, self.term_count = (f.counted(field.axes[n], step.limits) for n in (side, 1 - side))
         self.memory, self.lines, self.terms = f.array(name_of(self._stored), self._stored.dtype), lines, terms
         self._first_line, self._extent, self._depth = (
             first_line,
@@ -58,8 +60,8 @@ class Panel:
         for vector in self.vectors():
             line, term = f.let(self._first_line + wide(vector.line)), f.let(first_term + wide(vector.term))
             at = pick(self.by_line, line * self._depth + term, term * self._extent + line)
-            left = pick(self.by_line, self._depth - term, self._extent - line)
-            count = pick(tirx.all(line < self._extent, term < self._depth), least(left, self.memory.lanes), 0)
+            left = pick(self.by_line, self.term_count - term, self.line_count - line)
+            count = pick(tirx.all(line < self.line_count, term < self.term_count), least(left, self.memory.lanes), 0)
             self.memory.fetch(vector.words, f.let(at), f.let(small(count)))
 
     def decoded(self, vector: Vector) -> list[Expr]:
@@ -79,15 +81,16 @@ class Block:
         top, number = f.let(quotient(f.task, across * _BAND) * _BAND), f.let(remainder(f.task, across * _BAND))
         band = f.let(least(down - top, _BAND))
         self._row, self._column = f.let((top + remainder(number, band)) * height), f.let(quotient(number, band) * width)
-        self.left = Panel(f, self.product.inputs[0], 0, self._row, height, terms)
-        self.right = Panel(f, self.product.inputs[1], 1, self._column, width, terms)
+        self.left = Panel(f, step, 0, self._row, height, terms)
+        self.right = Panel(f, step, 1, self._column, width, terms)
 
     def accumulate(self, put: Callable[[Panel, Vector], None], multiply: Callable[[], None]) -> None:
         """For each step of the depth, `put` both panels in shared memory and `multiply`."""
         f, terms = self._f, self.left.terms
         overlap, panels = f.program.knobs["matmul_overlap"], (self.left, self.right)
+        end = pick(self._row < self.left.line_count, self.left.term_count, -terms)
         # With overlap, the first round only loads.
-        with f.loop(-terms * overlap, f.slot(self.product.inputs[0].axes[1].name), terms) as first:
+        with f.loop(-terms * overlap, end, terms) as first:
             for panel in () if overlap else panels:
                 panel.fetch(first)
             with f.when(first >= 0):
@@ -105,7 +108,7 @@ class Block:
         """Write adjacent results, from a place in the tile."""
         f, store = self._f, self._step.store
         row, column = f.let(self._row + wide(row)), f.let(self._column + wide(column))
-        with f.when(row < self._rows):
+        with f.when(row < self.left.line_count):
             count = f.let(small(greatest(least(self._columns - column, len(sums)), 0)))
             memory, at = f.array(self._step.name, store.dtype), f.let(row * self._columns + column)
             known = {self.product: sums}

@@ -12,9 +12,9 @@ from tvm import ir, tirx
 
 from tvmops import dtypes
 from tvmops.formats.plan import Launch, Plan
-from tvmops.lang.field import Field
-from tvmops.lang.graph import Graph
-from tvmops.schedules.builder import Expr
+from tvmops.lang.field import Axis, Field
+from tvmops.lang.graph import Graph, Limits
+from tvmops.schedules.builder import Expr, least
 from tvmops.schedules.fields import Values, name_of, supply_uniform
 from tvmops.schedules.gpu.arithmetic import Arithmetic
 from tvmops.schedules.gpu.builder import POINTER, Function, Memory, small, wide
@@ -118,6 +118,11 @@ class Kernel(Function):
         """A field without axes, computed on entry."""
         with self.on_entry():
             return self._uniform[field]
+
+    def counted(self, axis: Axis, limits: Limits) -> Expr:
+        """How many positions of an axis count. It may be less than 0."""
+        extent = self.slot(axis.name)
+        return self.let(least(extent, self.uniform(limits[axis]))) if axis in limits else extent
 
     def values(self, supply: Callable[[Field], Expr | None]) -> Values:
         """An evaluator that asks `supply` only about fields with axes."""

@@ -93,6 +93,10 @@ class _Thread:
         self.chunk = f.let(quotient(f.task, f.slot(template.tiles)))
         self.result = f.let((f.task - self.chunk * f.slot(template.tiles)) * wide(count) + wide(group))
         self.active = f.let(self.result < f.slot(template.results))
+        (rows, along, *_), limits = template.step.axes, template.step.limits
+        self.end = f.counted(along, limits)
+        if rows in limits:
+            self.end = f.let(pick(self.result < f.counted(rows, limits) * self.inner, self.end, 0))
         #: The results of the passes so far.
         self.known: dict[Field, Expr] = {}
 
@@ -171,7 +175,7 @@ class _Thread:
             given, column = {field: outside[field] for field in work.given}, f.let(remainder(self.result, self.inner))
             origin = f.let((self.result - column) * self.length + column)
             first, stride = f.let(self.chunk * f.slot(self.template.chunk)), f.let(wide(self.groups.members) * lanes)
-            end = f.let(least(first + f.slot(self.template.chunk), self.length))
+            end = f.let(least(first + f.slot(self.template.chunk), self.end))
             with f.loop(first + self.member * lanes, end, stride * (RUN // lanes)) as start:
                 runs = {field: f.zero(field.inputs[0].dtype) for field in work.reductions}
                 with f.loop(start, least(start + stride * (RUN // lanes), end), stride * together) as top:

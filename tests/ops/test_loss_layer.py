@@ -16,7 +16,7 @@ import tvmops
 from helpers import assert_accurate, assert_close, assert_same, normal, on_every_target, require_opencl
 from tvmops.checks import suite, suites
 from tvmops.checks.suite import Case
-from tvmops.ops.families import linear_chunks
+from tvmops.ops.families.head import chunks
 from tvmops.runtime import kernels, pool
 
 reductions = st.sampled_from(["none", "sum", "mean"])
@@ -82,7 +82,7 @@ def test_linear_cross_entropy_has_pytorch_s_values(biased, softcap, weighted, sm
     theirs = F.cross_entropy(
         (softcap * torch.tanh(logits / softcap) if softcap else logits).transpose(1, 2), labels, **options
     )
-    with mock.patch.object(linear_chunks, "CHUNK_BYTES", chunk_bytes):
+    with mock.patch.object(chunks, "CHUNK_BYTES", chunk_bytes):
         ours = tvmops.linear_cross_entropy(
             x, w, labels, bias=next(iter(bias), None), logit_scale=0.8, softcap=softcap, **options
         )
@@ -136,7 +136,7 @@ def test_large_results_at_odd_widths_and_over_their_input(random):
 
 @on_every_target("float32", "bfloat16")
 def test_chunks_of_rows_on_every_target(random, target, dtype):
-    with mock.patch.multiple(linear_chunks, CHUNK_BYTES=20_000, SMALL_CHUNK_BYTES=20_000):
+    with mock.patch.multiple(chunks, CHUNK_BYTES=20_000, SMALL_CHUNK_BYTES=20_000):
         for case in list(suites.load("linear_cross_entropy").cases(random, dtype))[:2]:
             assert_accurate("linear_cross_entropy", case, dtype, target)
 
@@ -180,7 +180,7 @@ def test_linear_cross_entropy_under_autocast(random):
 
 def test_linear_cross_entropy_holds_one_chunk_of_logits(random, monkeypatch):
     x, w = normal(random, 2000, 4), normal(random, 3000, 4)
-    monkeypatch.setattr(linear_chunks, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)
     monkeypatch.setattr(pool, "SMALLEST", math.inf)
     tvmops.linear_cross_entropy_and_grad(x, w, [0] * 2000)
     tracemalloc.start()

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tvmops.aot import c_header, interface
+from tvmops.aot import c_header, c_routines, interface
 from tvmops.aot.contents import Contents, prefix
 from tvmops.aot.interface import Function
 from tvmops.formats.buckets import PRODUCT, Bucket
-from tvmops.formats.spec import Form, Kind
+from tvmops.formats.spec import Domain, Form, Kind
 from tvmops.runtime import host
+from tvmops.tracing.routines import ALIGNMENT
 
 _MEMBERS = {Kind.INTEGER: "int64_t ", Kind.NUMBER: "double ", Kind.ARRAY: "const void *"}
 
@@ -44,6 +45,29 @@ static int32_t {name}_pick({name}_frame *f, Code *code) {{
 """
 
 
+# The first pass runs nothing. It checks every launch and adds up the workspace, so that a failure writes no result.
+_ROUTINE = """
+static int64_t {name}_steps({declared}, char *workspace, int is_trial) {{
+  int64_t used = 0, status = TVMOPS_OK;
+  if (PRODUCT({sizes}) < 0 || !({domain})) return TVMOPS_BAD_ARGUMENT;
+{body}
+  return is_trial ? used : status;
+}}
+
+{workspace} {{ return {name}_steps({arguments}, (char *){alignment}, 1); }}
+
+{run} {{
+  int64_t bytes = {name}_workspace({arguments});
+  if (bytes < 0) return (int32_t)bytes;
+  void *own = workspace ? NULL : malloc(bytes);
+  if (!workspace && !own) return TVMOPS_OUT_OF_MEMORY;
+  int64_t status = {name}_steps({arguments}, workspace ? workspace : own, 0);
+  free(own);
+  return (int32_t)status;
+}}
+"""
+
+
 def _all(conditions: Iterator[str]) -> str:
     return " && ".join(conditions) or "1"
 
@@ -56,9 +80,9 @@ def _within(value: str, low: float, high: float) -> str:
     return f"{value} == {_number(low)}" if low == high else f"({value} >= {_number(low)} && {value} <= {_number(high)})"
 
 
-def _in_domain(form: Form) -> Iterator[str]:
-    for name, intervals in form.entry.domain(form.precision, form.variant).items():
-        yield f"({' || '.join(_within(f'f->{name}', *interval) for interval in intervals)})"
+def _in_domain(domain: Domain, holder: str = "f->") -> Iterator[str]:
+    for name, intervals in domain.items():
+        yield f"({' || '.join(_within(holder + name, *interval) for interval in intervals)})"
 
 
 def _well_formed(form: Form) -> Iterator[str]:
@@ -78,7 +102,7 @@ def _in_bucket(bucket: Bucket) -> Iterator[str]:
 
 
 def _variant(form: Form, kernels: Contents) -> Iterator[str]:
-    yield f"  if ({_all(_in_domain(form))}) {{"
+    yield f"  if ({_all(_in_domain(form.entry.domain(form.precision, form.variant)))}) {{"
     yield f"    if (!({_all(_well_formed(form))})) return TVMOPS_BAD_ARGUMENT;"
     for number, forms in enumerate(kernels.values()):
         for bucket, spec in forms.get(form, ()):
@@ -89,7 +113,8 @@ def _variant(form: Form, kernels: Contents) -> Iterator[str]:
 
 
 def _function(function: Function, kernels: Contents) -> str:
-    params, (run, workspace) = function.entry.params, c_header.prototypes(function)
+    params = function.entry.params
+    run, workspace = ("static " * function.entry.is_piece + one for one in c_header.prototypes(function))
     return _FUNCTION.format(
         name=function.name,
         members=" ".join(f"{_MEMBERS.get(param.kind, 'tvmops_operand ')}{param.name};" for param in params),
@@ -98,6 +123,21 @@ def _function(function: Function, kernels: Contents) -> str:
         run=run,
         workspace=workspace,
         arguments=", ".join(param.name for param in params),
+    )
+
+
+def _routine(whole: c_routines.Offered) -> str:
+    params, (run, workspace) = whole.routine.params, c_header.routine_prototypes(whole)
+    return _ROUTINE.format(
+        name=whole.name,
+        declared=workspace.partition("(")[2].removesuffix(")"),
+        sizes=", ".join(param.name for param in params if param.is_size),
+        domain=_all(_in_domain(whole.routine.domain, "")),
+        body=whole.body,
+        run=run,
+        workspace=workspace,
+        arguments=", ".join(param.name for param in params),
+        alignment=ALIGNMENT,
     )
 
 
@@ -120,5 +160,6 @@ def source(kernels: Contents, plans: str) -> str:
             "static const char *const names[] = {" + ", ".join(f'"{arch}"' for arch in kernels) + "};",
             Path(__file__).with_name("library.h").read_text(),
             *(_function(function, kernels) for function in functions),
+            *map(_routine, c_routines.offered(functions)),
         ]
     )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tvmops.compiler.tracing import trace
 from tvmops.formats.spec import Entry, Form, KernelSpec
-from tvmops.lang.field import Field, reachable
-from tvmops.lang.graph import Map, Matmul, Pieces, Reduce, Scalars
+from tvmops.lang.field import Field, constant, reachable
+from tvmops.lang.graph import Map, Matmul, Move, Partition, Pieces, Reduce, Scalars
 from tvmops.schedules.fields import kind_of, name_of
 
 
@@ -31,7 +31,10 @@ def uses(form: Form) -> dict[str, Use]:
     roots: list[Field] = []
     for step in trace(KernelSpec(*form, "llvm", ""))[1]:
         step = step.step if isinstance(step, Pieces) else step
-        if isinstance(step, Matmul):
+        if isinstance(step, Partition):
+            index, along = constant(0, "int64"), (step.axis.name,)
+            stores |= {"order": (index, along, True), "slot": (index, along, True), "kept": (index, (), True)}
+        elif isinstance(step, Matmul | Move):
             stores[step.name] = step.store, tuple(axis.name for axis in step.store.axes), True
         elif isinstance(step, Scalars):
             stores |= {name: (field, (), False) for name, field in step.stores.items()}

@@ -30,12 +30,17 @@ def of(array: Array, split: int) -> Matrix:
     return Matrix(array.contiguous(), rows, columns, False)
 
 
-def other_factor(function: str, name: str, value: Array, x: Array) -> Array:
-    """An argument that must have the type of the first one, `x`, and its device too if it requires a gradient."""
+def beside(function: str, name: str, value: Array, x: Array) -> Array:
+    """An argument that must be on the device of the first one, `x`, if it requires a gradient."""
     array = adapters.autocast(value, "lower")
-    if array.dtype != x.dtype:
-        raise validate.bad_type(function, name, f"holds {array.dtype}", f"{x.dtype}, as x does")
     if array.tracked and array.place.device is not x.place.device:
         came = f"is on {array.place.device.name} and requires a gradient"
         raise validate.bad_value(function, name, came, f"it on {x.place.device.name}, as x is")
+    return array
+
+
+def other_factor(function: str, name: str, value: Array, x: Array) -> Array:
+    """`beside`, for one that must have the type of x too."""
+    if (array := beside(function, name, value, x)).dtype != x.dtype:
+        raise validate.bad_type(function, name, f"holds {array.dtype}", f"{x.dtype}, as x does")
     return array

@@ -120,9 +120,15 @@ def place(function: str, target: Any, name: str, first: Array) -> Place:
             expected = f"None or {found.device.target!r}, as {name} is on {found.device.name}"
             raise bad_value(function, "target", f"is {target!r}", expected)
         found = places.for_host_arrays(target)
-    if first.dtype == "float64" and not found.device.has_float64:
-        raise bad_type(function, name, "holds float64", f"a narrower type, as {found.device.name} lacks cl_khr_fp64")
+    if first.dtype == "float64":
+        require_float64(function, name, found)
     return found
+
+
+def require_float64(function: str, name: str, place: Place) -> None:
+    """Raise unless a call in `place` can take the argument `name`, which holds that type."""
+    if not place.device.has_float64:
+        raise bad_type(function, name, "holds float64", f"a narrower type, as {place.device.name} lacks cl_khr_fp64")
 
 
 def floats(function: str, name: str, value: Any) -> Array:

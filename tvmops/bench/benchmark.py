@@ -89,12 +89,17 @@ def problem_of(
         return source.stored(values, workload.dtype) if data.type_of(values) == "float32" else values
 
     arguments = tuple(each(typed, one) for one in workload.make(source.random, shape))
-    described, result_shape, result_type = ops.catalogue()[operator], (), workload.dtype
-    if not workload.drop_in:
-        result = described.functions[0](*arguments, **workload.options, target=target)
-        result_shape, result_type = result.shape, data.type_of(result)
+    described = ops.catalogue()[operator]
     scale = _LOSS_SCALE if workload.dtype == "float16" and workload.options.get("reduction") == "mean" else 1
-    upstream = source.stored(source.random.uniform(0.5, 1.5, result_shape) * scale, result_type)
+
+    def drawn(shape: Any, dtype: str) -> Any:
+        return source.stored(source.random.uniform(0.5, 1.5, shape) * scale, dtype)
+
+    if workload.drop_in:
+        upstream = drawn((), workload.dtype)
+    else:
+        results = described.functions[0](*arguments, **workload.options, target=target)
+        upstream = each(lambda result: drawn(result.shape, data.type_of(result)), results)
     return Problem(described, suites.load(operator), workload, arguments, upstream)
 
 
@@ -111,7 +116,7 @@ def _check_agreement(workload: Benchmark, field: dict[str, Contender]) -> None:
     """This guards against timing different work. The peers' own rounding sets the threshold; see `verify` for ours."""
     ours = field[OURS].step()
     for name in [name for name in field if name != OURS]:
-        for mine, theirs in zip(ours, field[name].step(), strict=True):
+        for mine, theirs in zip(listed(ours), listed(field[name].step()), strict=True):
             if not (gap := _gap(mine, theirs)) < (5e-3 if workload.dtype == "float32" else 2e-2):
                 raise Error(f"{workload.name}: tvmops and {name} differ by {gap:.1e}, so they were not timed")
 
@@ -135,7 +140,9 @@ def _limit(problem: Problem, timer: timers.Timer) -> tuple[float, str] | None:
     passes = 3 if tests.reference_updates else 2 if tests.differentiable and tests.gradient_reads_inputs else 1
     inputs = sum(values.nbytes for values in listed(arguments)) * passes
     gradients = sum(values.nbytes for values in arguments[: tests.differentiable])
-    times["memory"] = (inputs + gradients + 2 * problem.upstream.nbytes) / timer.bytes_per_second()
+    times["memory"] = (
+        inputs + gradients + 2 * sum(one.nbytes for one in listed(problem.upstream))
+    ) / timer.bytes_per_second()
     times["autograd"] = timer.autograd_seconds(tests.differentiable)
     return max((seconds, name) for name, seconds in times.items())
 

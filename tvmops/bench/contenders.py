@@ -59,7 +59,7 @@ def _numpy_peer(problem: Problem) -> Contender:
 def on_arrays(problem: Problem, convert: Callable[[Values], Any] = np.asarray) -> dict[str, Contender]:
     """The operator and its ``_grad`` companion on converted arrays, against the formula in NumPy."""
     function, *companions = problem.operator.functions
-    upstream, arguments = convert(problem.upstream), problem.converted(convert)
+    upstream, arguments = each(convert, problem.upstream), problem.converted(convert)
     forward = functools.partial(function, *arguments, **problem.workload.options)
     inputs = arguments if problem.suite.gradient_reads_inputs else ()
 
@@ -90,7 +90,8 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
         tensors = problem.converted(tensor)
         return drop_in.arrange(torch, *tensors) if drop_in else tensors
 
-    upstream, options, drop_in = tensor(problem.upstream), problem.workload.options, problem.workload.drop_in
+    upstream, options, drop_in = each(tensor, problem.upstream), problem.workload.options, problem.workload.drop_in
+    is_named = isinstance(upstream, dict)
     shared = None if problem.suite.reference_updates else arguments()
 
     def contender(function: Callable[..., Any]) -> Contender:
@@ -100,6 +101,8 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
 
         def step() -> tuple[Any, ...]:
             result = function(*tracked, **options)
+            if is_named:
+                return result, *torch.autograd.grad(listed(result), leaves, listed(upstream))
             return result, *(torch.autograd.grad(result, leaves, upstream) if leaves else ())
 
         return Contender(lambda: function(*plain, **options), step)
@@ -114,5 +117,6 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
         torch.compiler.reset()
         functions["compile"] = torch.compile(functions["eager"], dynamic=False)
     contenders = {name: contender(function) for name, function in functions.items()}
-    has_blas = problem.suite.flops and problem.workload.dtype == "float32" and isinstance(problem.upstream, np.ndarray)
+    is_on_host = isinstance(listed(problem.upstream)[0], np.ndarray)
+    has_blas = problem.suite.flops and problem.workload.dtype == "float32" and is_on_host
     return {**contenders, "numpy": _numpy_peer(problem)} if has_blas else contenders

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.checks.linear_cross_entropy import head
+from tvmops.checks.heads import head
 from tvmops.checks.p_norm import embeddings
 from tvmops.checks.sigmoid_losses import masks
 from tvmops.checks.softmax_losses import scores

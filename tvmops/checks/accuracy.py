@@ -15,11 +15,12 @@ import numpy as np
 from tvmops import dtypes, nested, ops
 from tvmops.arrays.context import under_tracer
 from tvmops.checks import suites
-from tvmops.checks.suite import Case, Exact, Random, Values, real, stored
+from tvmops.checks.suite import Case, Exact, Random, Values, exacts, real, stored
 from tvmops.formats.spec import Form
 from tvmops.formats.workloads import Several, Shaped, Workload
-from tvmops.runtime import kernels, places
-from tvmops.tracing import replay, watching
+from tvmops.runtime import kernels, older_bundles, places
+from tvmops.tracing import functions, replay, watching
+from tvmops.tracing.call import with_gradient
 
 _FLOAT64_BOUND, _FLOAT64_FLOOR = 1e-12, 1e-290
 
@@ -39,9 +40,8 @@ def _floor(exact: Exact, dtype: str) -> float:
 def _allowed(exact: Exact, dtype: str, result_dtype: str) -> Values:
     """The error that each result may have, for inputs of `dtype`."""
     bound, floor = _FLOAT64_BOUND if dtype == "float64" else exact.bound, _floor(exact, dtype)
-    allowed = np.where(
-        np.isfinite(exact.magnitude) & (exact.magnitude > floor), bound * exact.slack * exact.magnitude, floor
-    )
+    bound = bound * exact.slack + exact.rounding
+    allowed = np.where(np.isfinite(exact.magnitude) & (exact.magnitude > floor), bound * exact.magnitude, floor)
     allowed = allowed if exact.allowed is None else np.minimum(exact.allowed, np.finfo(np.float64).max)
     if result_dtype in dtypes.HALVES:
         limits = ml_dtypes.finfo(dtypes.NUMPY[result_dtype])
@@ -73,6 +73,7 @@ def deviation(got: Values, exact: Exact, dtype: str) -> Deviation:
     """How far `got` is from `exact`, for inputs of `dtype`. A NaN, an infinity or a shape must match."""
     if got.shape != np.shape(exact.value):
         return Deviation(math.inf, math.inf)
+    got = real(got) if got.dtype.name in dtypes.INTEGERS else got
     floor, limits, value = _floor(exact, dtype), ml_dtypes.finfo(got.dtype), real(got)
     with np.errstate(all="ignore"):
         same = (value == real(stored(exact.value, got.dtype.name))) | (np.isnan(value) & np.isnan(exact.value))
@@ -104,21 +105,25 @@ class _Trial:
         self._arrays = [one for one in nested.listed([*self._named.values()]) if isinstance(one, np.ndarray)]
         #: Every result so far. Memory is recycled, so a kernel that wrote nothing could pass on one that was dropped.
         self._seen: list[tuple[Exact, Values, Deviation]] = []
-        self._result: Values | None = None
+        self._result: Any = None
 
     @functools.cached_property
-    def _exact(self) -> Exact:
+    def _exact(self) -> list[Exact]:
         with np.errstate(all="ignore"):
-            return self._suite.reference(*self._arguments, **self._options)
+            return exacts(self._suite.reference(*self._arguments, **self._options))
 
     @functools.cached_property
-    def _upstream(self) -> Values:
+    def _upstream(self) -> Any:
         """A random upstream gradient. Kernels that do nothing show its shape and type, if no call has yet."""
         if (like := self._result) is None:
             with kernels.intercepted(lambda *_: lambda *_: 0):
                 like = self._function(*self._arguments, **self._options, target=self._target)
-        signs = self._random.choice([-1, 1], like.shape)
-        return stored(self._random.uniform(0.5, 2, like.shape) * signs, like.dtype.name)
+
+        def drawn(result: Values) -> Values:
+            signs = self._random.choice([-1, 1], result.shape)
+            return stored(self._random.uniform(0.5, 2, result.shape) * signs, result.dtype.name)
+
+        return nested.each(drawn, with_gradient(like, functions.of(self._function).without_gradient))
 
     def _gradients_for(self, upstream: Any) -> Sequence[Exact | None]:
         with np.errstate(all="ignore"):
@@ -150,12 +155,12 @@ class _Trial:
     def forward(self) -> list[Finding]:
         result, changed = self._call(self._function, *self._arguments)
         self._result = result
-        return changed + self._compared(self._function.__name__, result, [self._exact])
+        return changed + self._compared(self._function.__name__, result, self._exact)
 
     def in_place(self) -> list[Finding]:
         assert self._suite.reference_updates
         with np.errstate(all="ignore"):
-            exact = [self._exact, *self._suite.reference_updates(*self._arguments, **self._options)]
+            exact = [*self._exact, *self._suite.reference_updates(*self._arguments, **self._options)]
         result = self._function(*self._arguments, **self._options, target=self._target)
         return self._compared(self._function.__name__, [result, *self._arguments[0]], exact)
 
@@ -167,12 +172,12 @@ class _Trial:
     def fused(self) -> list[Finding]:
         scale = float(self._random.uniform(2, 8))
         got, changed = self._call(self._companions[1], *self._arguments, grad_scale=scale, **self._needs)
-        exact = [self._exact, *self._gradients_for(np.float64(scale))]
+        exact = [*self._exact, *self._gradients_for(np.float64(scale))]
         return changed + self._compared(self._companions[1].__name__, got, exact)
 
     def autograd(self, backward_passes: int = 1) -> list[Finding]:
         """A forward pass that is followed by a backward pass may leave it some work, and take other kernels."""
-        left = iter(self._arrays)
+        left, upstreams, count = iter(self._arrays), iter(nested.listed(self._upstream)), len(self._exact)
 
         def shaped(value: Any) -> Any:
             if isinstance(value, list):
@@ -180,7 +185,7 @@ class _Trial:
             return Shaped(value.dtype.name, value.shape) if isinstance(value, np.ndarray) else value
 
         def make(name: str, _: Shaped) -> Values:
-            return self._upstream if name == "grad_output" else np.array(next(left), order="K")
+            return next(upstreams) if name == "grad_output" else np.array(next(left), order="K")
 
         workload = Workload(
             self._function.__name__, {name: shaped(value) for name, value in self._named.items()} | self._needs
@@ -188,9 +193,9 @@ class _Trial:
         results = replay.Replay(workload, places.for_host_arrays(self._target), make).run(backward_passes)
         got = [None if result is None else replay.get(result) for result in results]
         # A tracer gets zeros where a formula has no gradient, and a call without any has no backward pass.
-        pairs = itertools.zip_longest(got[1:], self._gradients)
-        got[1:] = [None if exact is None and one is not None and not one.any() else one for one, exact in pairs]
-        return self._compared(f"{self._function.__name__} with autograd", got, [self._exact, *self._gradients])
+        pairs = itertools.zip_longest(got[count:], self._gradients)
+        got[count:] = [None if exact is None and one is not None and not one.any() else one for one, exact in pairs]
+        return self._compared(f"{self._function.__name__} with autograd", got, [*self._exact, *self._gradients])
 
     def traced(self) -> list[Finding]:
         token = under_tracer.set(True)
@@ -300,7 +305,10 @@ def verify(
     def run(case: Case, every_way: bool) -> frozenset[str]:
         """Gives the kernels of the case's functions."""
         trial = _Trial(operator, case, dtype, random, target)
-        direct, backward = [*map(_watched, trial.calls())], [*map(_watched, trial.backward_passes(every_way))]
+        with older_bundles.forcing(False):
+            direct, backward = [*map(_watched, trial.calls())], [*map(_watched, trial.backward_passes(every_way))]
+        with older_bundles.forcing(True):
+            backward += map(_watched, trial.calls() if suites.load(operator).has_older_way else ())
         findings.append([finding for found, _ in direct + backward for finding in found])
         reached.update(name for _, names in direct + backward for name in names)
         return frozenset(name for _, names in direct for name in names if not name.startswith("layout."))

@@ -4,106 +4,54 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tvmops.checks import softmax_losses
-from tvmops.checks.softmax_losses import Reference
-from tvmops.checks.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored
-
-_LOSS = Reference(softmax_losses.cross_entropy, counts_weights=True)
+from tvmops.checks import heads, softmax_losses
+from tvmops.checks.softmax_losses import Reference, Softmax
+from tvmops.checks.suite import Benchmark, Case, Exact, Parts, Random, Suite, Values, real
 
 
-def _logits(x: Values, w: Values, bias: Any, logit_scale: float, softcap: float | None) -> tuple[Values, Values, float]:
-    """The logits, their derivative by the product, and the factor that their rounding puts on every bound.
+class _Loss:
+    def __init__(self, x: Values, w: Values, labels: Values, z_loss: float = 0.0, **options: Any) -> None:
+        own = {name: options.pop(name) for name in ("bias", "logit_scale", "softcap") if name in options}
+        is_counted = np.asarray(labels.astype(np.int64) != options.get("ignore_index", -100))
+        self.layer = heads.Layer(x, w, is_counted & (real(options.get("sample_weight", 1)) != 0), **own)
+        z = self.layer.logits
 
-    An error in a logit is a relative error in its probability, and grows with the magnitudes of the logit's terms.
-    """
-    bias = real(0 if bias is None else bias)
-    z, steepness = (real(x) @ real(w).T + bias) * logit_scale, real(logit_scale)
-    if softcap is not None:
-        z, steepness = softcap * np.tanh(z / softcap), logit_scale / np.cosh(z / softcap) ** 2
-    terms = abs(logit_scale) * (np.abs(real(x)) @ np.abs(real(w)).T + np.abs(bias))
-    return z, steepness, 1 + float(terms.max(initial=0, where=np.isfinite(terms))) / 10
+        def parts(soft: Softmax, q: Values, weight: Values, **smoothing: float) -> Parts:
+            loss, slopes = softmax_losses.cross_entropy(soft, q, weight, **smoothing)
+            if not z_loss:
+                return Parts(loss, slopes)
+            peak, rest = z.max(-1), soft.surprise.min(-1)
+            pulls = (2 * z_loss * one[..., None] * soft.chance for one in (peak, rest))
+            return Parts(loss + z_loss * (peak + rest) ** 2, (*slopes, *pulls))
 
-
-def _reference(
-    x: Values, w: Values, labels: Values, bias: Any = None, logit_scale: float = 1, softcap: Any = None, **options: Any
-) -> Exact:
-    z, _, slack = _logits(x, w, bias, logit_scale, softcap)
-    return _LOSS.value(z, labels, **options)._replace(slack=slack)
+        self.reference, self.options = Reference(parts, counts_weights=True), options
 
 
-def _gradients(
-    grad_output: Values,
-    x: Values,
-    w: Values,
-    labels: Values,
-    bias: Any = None,
-    logit_scale: float = 1,
-    softcap: Any = None,
-    **options: Any,
-) -> tuple[Exact | None, ...]:
-    is_kept = labels.astype(np.int64) != options.get("ignore_index", -100)
-    x = np.where(np.asarray(is_kept)[..., None], real(x), 0)
-    z, steepness, slack = _logits(x, w, bias, logit_scale, softcap)
-    (exact,) = _LOSS.gradients(grad_output, z, labels, **options)
-    dz, size = (each.reshape(-1, len(w)) for each in (exact.value * steepness, exact.magnitude * np.abs(steepness)))
-    rows = x.reshape(len(dz), w.shape[1])
-    return (
-        Exact(
-            (dz @ real(w)).reshape(x.shape),
-            (size @ np.abs(real(w))).reshape(x.shape),
-            max(1e-5, len(w) * 2.0**-24),
-            slack=slack,
-        ),
-        Exact(dz.T @ rows, size.T @ np.abs(rows), max(1e-5, len(dz) * 2.0**-24), slack=slack),
-        None if bias is None else Exact(dz.sum(0), size.sum(0), slack=slack),
-    )
+def _reference(x: Values, w: Values, labels: Values, **options: Any) -> Exact:
+    loss = _Loss(x, w, labels, **options)
+    return loss.reference.value(loss.layer.logits, labels, **loss.options)._replace(slack=loss.layer.slack)
+
+
+def _gradients(grad_output: Values, x: Values, w: Values, labels: Values, **options: Any) -> tuple[Exact | None, ...]:
+    loss = _Loss(x, w, labels, **options)
+    (exact,) = loss.reference.gradients(grad_output, loss.layer.logits, labels, **loss.options)
+    return loss.layer.gradients(exact.value, exact.magnitude)
 
 
 def _cases(random: Random, dtype: str) -> Iterator[Case]:
-    for number, (shape, classes) in enumerate(
-        (
-            ((37, 19), 91),
-            ((3, 50, 70), 301),
-            ((131, 5), 3),
-            ((2, 33), 9001),
-            ((9,), 4),
-            ((0, 3), 5),
-            ((4, 0), 2),
-            ((70, 64), 130),
-        )
-    ):
-        x, w = stored(random.standard_normal(shape), dtype), stored(random.normal(0, 0.3, (classes, shape[-1])), dtype)
-        labels, options = softmax_losses.class_labels(
-            random, shape[:-1], classes, ("int64", "int32", "uint8")[number % 3]
-        )
-        x[labels == options["ignore_index"]] = np.nan
+    for number, (x, w, options) in enumerate(heads.layers(random, dtype)):
+        labels, ignoring = heads.labels_for(random, x, w, number)
         options |= {"reduction": ("none", "mean", "sum")[number % 3], "label_smoothing": 0.1 * (number % 2)}
-        options |= {"bias": stored(random.standard_normal(classes), dtype)} if number % 4 < 2 else {}
-        options |= {"logit_scale": -0.7, "softcap": (2.0, 1e4)[number // 4]} if number % 4 in (1, 3) else {}
-        options |= (
-            {"weight": random.uniform(0.5, 2, classes), "normalizer": (None, 3.5)[number > 2]}
-            if number % 3 == 1
-            else {}
-        )
-        yield Case((x, np.asfortranarray(w) if number % 2 else w, labels), options)
-
-
-def _sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:
-    if name != "w":
-        return softmax_losses.sample(random, name, arguments)
-    shape = arguments[name].shape
-    return np.asarray(random.standard_normal(shape, np.float32) * np.float32(max(shape[1], 1) ** -0.5))
-
-
-def head(random: Random, shape: tuple[int, ...], classes: int) -> tuple[Values, ...]:
-    """The hidden states, the weights and the labels of a language model's last layer."""
-    w = random.standard_normal((classes, shape[1]), np.float32) * np.float32(0.05)
-    return random.standard_normal(shape, np.float32), w, random.integers(0, classes, shape[0])
+        if number % 3 == 1:
+            options |= {"weight": random.uniform(0.5, 2, len(w)), "normalizer": (None, 3.5)[number > 2]}
+        if number in (2, 7, 8):
+            options |= {"sample_weight": heads.weights_for(random, x), "z_loss": 0.05}
+        yield Case((x, w, labels), options | ignoring)
 
 
 def _torch_formula(torch: Any, x: Any, w: Any, labels: Any, reduction: str) -> Any:
@@ -126,7 +74,7 @@ def _numpy_formula(
 
 
 def _workload(shape: tuple[int, int], classes: int, floor: float, goal: float, dtype: str) -> Benchmark:
-    name, make = f"linear cross-entropy, {classes} classes", functools.partial(head, classes=classes)
+    name, make = f"linear cross-entropy, {classes} classes", functools.partial(heads.head, classes=classes)
     return Benchmark(name, shape, make, floor, goal, {"reduction": "mean"}, dtype, quick_rows=16)
 
 
@@ -139,5 +87,6 @@ SUITE = Suite(
     numpy_formula=_numpy_formula,
     differentiable=2,
     flops=lambda x, w, labels: 2 * int((labels != -100).sum()) * math.prod(w.shape),
-    sample=_sample,
+    sample=heads.sample,
+    has_older_way=True,
 )

@@ -142,8 +142,13 @@ def scores(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
     return 3 * random.standard_normal(shape, np.float32), random.integers(0, shape[1], (shape[0], *shape[2:]))
 
 
-def numpy_parts(x: Values, labels: Values) -> tuple[Values, Values]:
-    """For the formulas in NumPy: ``log softmax(x)`` over the second axis, and the labels as one-hot."""
+def numpy_logs(x: Values) -> Values:
+    """For the formulas in NumPy: ``log softmax(x)`` over the second axis."""
     shifted = x.astype(np.float32, copy=False) - x.max(1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
+
+
+def numpy_parts(x: Values, labels: Values) -> tuple[Values, Values]:
+    """Those, and the labels as one-hot."""
     hot = labels[:, None] == np.arange(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True)), hot.astype(np.float32)
+    return numpy_logs(x), hot.astype(np.float32)

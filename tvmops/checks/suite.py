@@ -47,6 +47,13 @@ class Exact(NamedTuple):
     slack: float = 1.0
     #: For a formula: the error that each value may have, in place of all that.
     allowed: Values | None = None
+    #: What the relative bound gains where the terms are rounded to a half type.
+    rounding: float = 0.0
+
+
+def exacts(reference: Exact | list[Exact]) -> list[Exact]:
+    """One for each result."""
+    return reference if isinstance(reference, list) else [reference]
 
 
 class Parts(NamedTuple):
@@ -117,8 +124,8 @@ class Suite:
 
     #: Calls that reach every kernel of a type.
     cases: Callable[[Random, str], Iterator[Case]]
-    #: It takes the arguments of the operator.
-    reference: Callable[..., Exact]
+    #: It takes the arguments of the operator. Where that has several results, it gives a list.
+    reference: Callable[..., Any]
     benchmarks: tuple[Benchmark, ...]
     #: The usual formula in PyTorch, which takes the ``torch`` module first.
     torch_formula: Callable[..., Any]
@@ -134,5 +141,7 @@ class Suite:
     gradient_reads_inputs: bool = True
     #: The arithmetic of the forward pass for each gradient as well, where that and not memory sets the limit.
     flops: Callable[..., int] | None = None
+    #: Whether it takes other kernels with a bundle of the first release.
+    has_older_way: bool = False
     #: Makes valid, realistic values for a workload's array, in any type. None leaves that argument out.
     sample: Callable[[Random, str, Mapping[str, Any]], Values | None] = typical

@@ -9,7 +9,7 @@ from tvm import te
 from tvmops.compiler.tracing import trace
 from tvmops.formats.spec import KernelSpec
 from tvmops.lang.field import Field, reachable
-from tvmops.lang.graph import Copy, Map, Matmul, Pieces, Step
+from tvmops.lang.graph import Copy, Map, Matmul, Move, Partition, Pieces, Step
 from tvmops.schedules import tensors
 
 
@@ -28,9 +28,11 @@ class Expressions(NamedTuple):
 
 
 def expressions(step: Step) -> Expressions:
-    """Those of `step`. A copy has none. A sum of an earlier step is computed again from its terms."""
+    """Those of `step`. One that only moves elements has none. A sum of an earlier step is computed again."""
     step = step.step if isinstance(step, Pieces) else step
-    stores = {} if isinstance(step, Copy) else {step.name: step.store} if isinstance(step, Matmul) else step.stores
+    if isinstance(step, Copy | Partition | Move):
+        return Expressions([], [])
+    stores = {step.name: step.store} if isinstance(step, Matmul) else step.stores
     # Each output needs a tensor of its own, over all the axes that it is stored with.
     outputs = [
         (name, Field(field.dtype, step.axes if isinstance(step, Map) else field.axes, "same", (field,)))

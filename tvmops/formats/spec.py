@@ -110,6 +110,10 @@ class Entry:
     has_more_variants: bool = False
     #: The targets on which calls can do without it: see `tvmops.runtime.older_bundles`. C has no function for it.
     optional_on: tuple[str, ...] = ()
+    #: Whether only a routine launches it. C then has a function for the routine, and none for the entry.
+    is_piece: bool = False
+    #: The step of an earlier entry with the same sizes and knobs, whose tuning records serve this one too.
+    tuned_as: str = ""
     #: For a user's operator: the version and the hash of its formula, and the options that it was traced with.
     formula: str = ""
 

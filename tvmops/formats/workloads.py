@@ -40,6 +40,10 @@ class Several(tuple[Shaped, ...]):
     """A list of arrays."""
 
 
+class Named(dict[str, "Shaped | float"]):
+    """A dict of arrays and numbers."""
+
+
 class Word(str):
     """An option's text in lower case. A user's operator takes it as it was `written`."""
 
@@ -48,6 +52,8 @@ class Word(str):
 
 def arrays_in(value: Any) -> tuple[Shaped, ...]:
     """The arrays that an argument stands for."""
+    if isinstance(value, Named):
+        return tuple(one for one in value.values() if isinstance(one, Shaped))
     return value if isinstance(value, Several) else (value,) if isinstance(value, Shaped) else ()
 
 
@@ -75,14 +81,16 @@ def _from_text(name: str, given: str) -> Shaped | float | str:
     return word
 
 
-def _from_list(name: str, given: list[Any]) -> tuple[int, ...] | Several:
+def _from_list(name: str, given: list[Any]) -> tuple[int | str, ...] | Several:
     if len(given) > MOST_ARRAYS:
         raise BadValueError(f"{name} has {len(given):,} items; expected at most {MOST_ARRAYS:,}")
     if all(isinstance(item, int) for item in given):
         return tuple(given)
-    items = (_from_text(name, item) for item in given if isinstance(item, str))
+    items = [_from_text(name, item) for item in given if isinstance(item, str)]
+    if len(words := tuple(str(item) for item in items if isinstance(item, Word) and item.isidentifier())) == len(given):
+        return words
     if len(arrays := Several(item for item in items if isinstance(item, Shaped))) < len(given):
-        raise BadValueError(f"{name} is {given!r:.40}; expected whole numbers, or arrays such as {_EXAMPLE}")
+        raise BadValueError(f"{name} is {given!r:.40}; expected whole numbers, names, or arrays such as {_EXAMPLE}")
     return arrays
 
 
@@ -90,7 +98,9 @@ def _decoded(name: str, value: Any) -> Any:
     if not re.fullmatch(r"\w{1,64}", name):
         raise BadValueError(f"a key is {name!r:.40}; expected the name of an argument")
     if isinstance(value, dict):
-        raise BadValueError(f"{name} is {value!r:.40}; expected a plain value, or an array such as {_EXAMPLE}")
+        if name != "grad_output" or any(isinstance(item, dict | list) for item in value.values()):
+            raise BadValueError(f"{name} is {value!r:.40}; expected a plain value, or an array such as {_EXAMPLE}")
+        value = Named({key: _decoded(key, item) for key, item in value.items()})
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise BadValueError(f"{name} has {len(str(abs(value)))} digits; expected a number that fits float64")
     if isinstance(value, str):
@@ -108,6 +118,8 @@ def _encoded(value: Any) -> Any:
         return value.text()
     if isinstance(value, Several):
         return [array.text() for array in value]
+    if isinstance(value, Named):
+        return {name: _encoded(item) for name, item in value.items()}
     if isinstance(value, Word):
         return value.written
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
@@ -118,7 +130,7 @@ class Workload:
     """One call of a public function."""
 
     function: str
-    #: By name: a `Shaped` for each array, `Several` for a list of them, and the value of each option.
+    #: By name: a `Shaped` for each array, `Several` or `Named` for more of them, and the value of each option.
     arguments: dict[str, Any]
     #: Whether autograd runs its backward pass too. The companions have none.
     gradient: bool = True

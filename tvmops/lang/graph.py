@@ -12,6 +12,9 @@ from tvmops.lang.field import Axis, Field, Source, reachable, where
 from tvmops.lang.storage import decode, encode, stored_as
 
 Axes: TypeAlias = tuple[Axis, ...]
+#: For some axes of a step: an int64 without axes, which says how many positions count. A device neither reads nor
+#: writes the others, and so saves work by a number that the host never sees. On the host, they must all count.
+Limits: TypeAlias = dict[Axis, Field]
 #: For `Pieces`: the elements in a whole piece, and the int64 columns of a table in memory. A stride is in elements.
 PIECE, TABLE_COLUMNS = 32768, ("address", "size", "stride", "first_piece")
 #: For `Reduce.folds`.
@@ -78,17 +81,16 @@ class Graph:
         """An operand, broadcast to `axes` and converted to `dtype`, by default the type of the arithmetic."""
         return placeholder(axes, dtype or self.precision, Source("operand", name))
 
-    def table(self, name: str, index: Field, default: float, axis: Axis | None = None) -> Field:
-        """``name[index]``, for an array in the type of the arithmetic, and `default` outside it.
+    def table(self, name: str, index: Field, default: float, axis: Axis | None = None, dtype: str = "") -> Field:
+        """``name[index]``, for an array of `dtype` or else in the type of the arithmetic, and `default` outside it.
 
         It has ``<name>_size`` entries. With `axis` it has one for each position of that, or none at address 0.
         """
         length = axis.name if axis else f"{name}_size"
         size = where(self.wanted(name), self.integer(length), 0) if axis else self.integer(length)
         inside = (index >= 0) & (index < size)
-        return Field(
-            self.precision, index.axes, "", (index, inside, size), Source("table", name, None, length, default)
-        )
+        source = Source("table", name, None, length, default)
+        return Field(dtype or self.precision, index.axes, "", (index, inside, size), source)
 
     def result(self, value: Field) -> Field:
         """`value` as an array of the kernel's type stores it."""
@@ -172,6 +174,10 @@ class Reduce:
     #: For some stores over rows: an integer parameter. Where that is not 0, each `FOLD` rows are added up and stored as
     #: one. Only a CPU does so, and only for rows of at most `LONGEST_FOLDED` elements.
     folds: dict[str, str] = field(default_factory=dict)
+    #: For the first two axes. A row beyond its limit has the results of an empty one.
+    limits: Limits = field(default_factory=dict)
+    #: As for a `Matmul`. Such a step has two axes, and reads no operand that has any.
+    is_steady: bool = False
 
 
 @dataclass(frozen=True)
@@ -187,6 +193,8 @@ class Matmul:
     store: Field
     #: Whether a row of the result has the same bits whatever rows come with it, and under any knobs.
     is_steady: bool = False
+    #: For the rows and the depth.
+    limits: Limits = field(default_factory=dict)
 
     @functools.cached_property
     def product(self) -> Field:
@@ -226,4 +234,31 @@ class Pieces:
     array: Field
 
 
-Step: TypeAlias = Map | Scalars | Reduce | Matmul | Copy | Pieces
+@dataclass(frozen=True)
+class Partition:
+    """Sort the positions along `axis` into those whose int32 in the array `flags` is not negative, and then the rest.
+
+    Each group keeps its order. It writes three int64 arrays: ``order`` has the positions, ``slot`` the place of each in
+    that, or -1 for the rest, and ``kept`` the size of the first group.
+    """
+
+    axis: Axis
+    flags: str
+
+
+@dataclass(frozen=True)
+class Move:
+    """Write rows of `store`, an elementwise function of one array, to the array `name`.
+
+    Row i comes from that array's row ``order[i]``, where ``order`` is an int64 array. If it `scatters`, it comes from
+    row i and goes to row ``order[i]``. From the row `limit` on, zeros are written and nothing is read.
+    """
+
+    axes: Axes
+    name: str
+    store: Field
+    limit: Field
+    scatters: bool = False
+
+
+Step: TypeAlias = Map | Scalars | Reduce | Matmul | Copy | Pieces | Partition | Move

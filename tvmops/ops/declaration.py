@@ -21,6 +21,7 @@ from tvmops.formats.spec import Entry
 from tvmops.tracing import public
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import OPERATORS, Arguments, Function, Operator, Role
+from tvmops.tracing.routines import Routine
 
 #: Takes the names of a function and of a parameter, and a value. It gives the value in the form that `Call` takes.
 Check: TypeAlias = Callable[[str, str, Any], Any]
@@ -69,7 +70,8 @@ def _declared(parameter: Parameter, hint: Any) -> Declared:
     if origin is Literal:
         takes, text = Takes(Role.OPTION, functools.partial(validate.choice, choices=typing.get_args(kinds[0]))), "str"
     elif origin is Annotated:
-        takes, text = kinds[0].__metadata__[0], "float"
+        held = kinds[0].__origin__
+        takes, text = kinds[0].__metadata__[0], str(held) if typing.get_origin(held) is tuple else "float"
     is_optional = len(kinds) < len(members)
     text += " | None" * (is_optional and origin in (Literal, Annotated))
     takes = takes or Takes(Role.OPTION)
@@ -176,10 +178,14 @@ def function_of(name: str, suffix: str, kind: type[Call], parameters: Sequence[D
 
     signature = inspect.Signature([*(one.shown for one in every), *_ENDS])
     roles = {one.shown.name: one.takes.role for one in every}
-    return Function(name, signature, roles, run_companion if suffix else run, bool(suffix), kind.is_in_place)
+    function = Function(name, signature, roles, run_companion if suffix else run, bool(suffix), kind.is_in_place)
+    function.without_gradient, function.sharding = kind.without_gradient, kind.sharding
+    return function
 
 
-def declare(name: str, kind: type[Call], entries: Sequence[Entry], **companions: str) -> tuple[Callable[..., Any], ...]:
+def declare(
+    name: str, kind: type[Call], entries: Sequence[Entry], routine: Routine | None = None, **companions: str
+) -> tuple[Callable[..., Any], ...]:
     """The public functions of a built-in operator. `companions` has the docstrings of ``grad`` and ``and_grad``."""
     parameters, prepare = list(_inherited(kind)), kind.prepare  # type: ignore[attr-defined]
     docs = {"": prepare.__doc__} | {f"_{key}": doc for key, doc in companions.items()}
@@ -188,5 +194,5 @@ def declare(name: str, kind: type[Call], entries: Sequence[Entry], **companions:
         for suffix, doc in docs.items()
     )
     differentiable = () if kind.is_in_place else getattr(kind, "inputs", ("arrays",))[: kind.differentiable]
-    OPERATORS[name] = Operator(name, functions, lambda: entries, differentiable)
+    OPERATORS[name] = Operator(name, functions, lambda: entries, differentiable, routine=routine)
     return functions

@@ -112,8 +112,9 @@ def _ranked(form: Form, target: str, arch: str, model: str, further: Iterable[Re
     """The records that apply, the most trusted first."""
 
     def latest(source: Iterable[Record], any_model: bool) -> list[Record]:
-        wanted = (form.name, "adopted", target, set(form.entry.sizes))
-        found = [r for r in source if (r.kernel, r.outcome, r.device.target, set(r.sizes)) == wanted]
+        names = form.name, form.name.replace(f".{form.entry.step}.", f".{form.entry.tuned_as}.")
+        wanted = ("adopted", target, set(form.entry.sizes))
+        found = [r for r in source if r.kernel in names and (r.outcome, r.device.target, set(r.sizes)) == wanted]
         found = [r for r in found if host.base(r.device.arch) == host.base(arch)]
         return sorted((r for r in found if any_model or r.device.model == model), key=lambda r: r.time)[::-1]
 

@@ -132,12 +132,24 @@ class LinearCrossEntropyLoss(_Loss):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
         weight: Any = None,
         ignore_index: int | None = -100,
         reduction: str = "mean",
     ) -> None:
-        logits = {"logit_scale": logit_scale, "softcap": softcap, "label_smoothing": label_smoothing}
+        logits = {"logit_scale": logit_scale, "softcap": softcap, "label_smoothing": label_smoothing, "z_loss": z_loss}
         super().__init__({"weight": weight}, **logits, ignore_index=ignore_index, reduction=reduction)
 
-    def forward(self, x: Tensor, w: Tensor, labels: Tensor, *, bias: Any = None, normalizer: Any = None) -> Tensor:
-        return tvmops.linear_cross_entropy(x, w, labels, bias=bias, normalizer=normalizer, **self._options())
+    def forward(
+        self,
+        x: Tensor,
+        w: Tensor,
+        labels: Tensor,
+        *,
+        bias: Any = None,
+        sample_weight: Any = None,
+        normalizer: Any = None,
+    ) -> Tensor:
+        return tvmops.linear_cross_entropy(
+            x, w, labels, bias=bias, sample_weight=sample_weight, normalizer=normalizer, **self._options()
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import GeneratorType
@@ -238,17 +239,21 @@ def vector_norm(
     return _copied("vector_norm", norm, out, 4)
 
 
-def _gradients(parameters: Any) -> list[Tensor]:
+def _parameters(parameters: Any) -> list[Any]:
     try:
         given = [parameters] if isinstance(parameters, Tensor) else iter(parameters)
     except TypeError:
         came = f"is a {type(parameters).__name__}"
         raise validate.bad_type("clip_grad_norm_", "parameters", came, "a tensor, or several") from None
-    given, gradients = list(given), []
-    if not given and isinstance(parameters, GeneratorType):
+    if not (given := list(given)) and isinstance(parameters, GeneratorType):
         message = "clip_grad_norm_: `parameters` is an empty generator, perhaps used up, so nothing is clipped"
         warnings.warn(message, stacklevel=4)
-    for parameter in given:
+    return given
+
+
+def _gradients(parameters: list[Any]) -> list[Tensor]:
+    gradients = []
+    for parameter in parameters:
         try:
             gradient = parameter.grad
         except AttributeError:
@@ -281,6 +286,16 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """``torch.nn.utils.clip_grad_norm_``. A norm that is not finite leaves the gradients as they are."""
+    given = _parameters(parameters)
+    if (sharded := sys.modules.get("torch.distributed.tensor")) and sharded.DTensor in map(type, given):
+        from tvmops.sharding import lists
+
+        with lists.for_parameters("clip_grad_norm_", given):
+            return _clipped(given, max_norm, norm_type, error_if_nonfinite)
+    return _clipped(given, max_norm, norm_type, error_if_nonfinite)
+
+
+def _clipped(parameters: list[Any], max_norm: float, norm_type: float, error_if_nonfinite: bool) -> Tensor:
     max_norm = as_float("clip_grad_norm_", "max_norm", max_norm)
     norm_type = as_float("clip_grad_norm_", "norm_type", norm_type)
     if norm_type == 0:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from tvmops import nested
 from tvmops.arrays.adapters import wrap
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.tensor import saving_hooks
 from tvmops.errors import BadValueError
 from tvmops.runtime import kernels
 from tvmops.tracing import prepared
-from tvmops.tracing.call import Call
+from tvmops.tracing.call import Call, with_gradient
 from tvmops.tracing.tape import Tape
 from tvmops.tracing.watching import is_watched_by_dynamo
 
@@ -65,6 +66,8 @@ class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _upstream(call: Call, tensor: Any) -> Any:
+    if type(tensor) is dict:
+        return {name: _upstream(call, one) for name, one in tensor.items()}
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
     elif tensor._is_zerotensor():
@@ -130,9 +133,23 @@ class TvmopsFunction(torch.autograd.Function):  # type: ignore[misc]
                 _without_copies(other)
         if not _grad_enabled():
             return gradients
-        return tuple(
-            g if g is None else _NoSecondDerivative.apply(call.name, g, grad_output, *saved) for g in gradients
-        )
+        sources = (*nested.listed(grad_output), *saved)
+        return tuple(g if g is None else _NoSecondDerivative.apply(call.name, g, *sources) for g in gradients)
+
+
+class TvmopsNamedFunction(torch.autograd.Function):  # type: ignore[misc]
+    """The same for a dict of results. Those that the loss does not depend on are left out of the upstream gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, done: tuple[Any, Any, Sequence[Any]], *_: Any) -> Any:
+        ctx.names = list(done[0])
+        ctx.set_materialize_grads(False)
+        return tuple(TvmopsFunction.forward(ctx, done).values())
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
+        pairs = zip(ctx.names, upstreams, strict=True)
+        return TvmopsFunction.backward(ctx, {name: one for name, one in pairs if one is not None})
 
 
 #: The Python part of ``apply`` only serves ``torch.func``, whose tensors are refused before they get here.
@@ -157,6 +174,12 @@ def record(call: Call, inputs: Inputs) -> Any:
     ]
     if (nodes := prepared.nodes.get()) is not None:
         nodes.append((result, None if hooked or _has_transforms() else call, others, _plain_apply, held, tensors))
-    return (TvmopsFunction.apply if _has_transforms() else _plain_apply)(
-        (result, (call, others, hooked), held), *tensors
-    )
+    apply, kept = TvmopsFunction.apply if _has_transforms() else _plain_apply, (call, others, hooked)
+    if type(result) is tuple:
+        return apply((result[0], kept, held), *tensors), *result[1:]
+    if type(result) is dict:
+        named = with_gradient(result, call.without_gradient)
+        return result | dict(
+            zip(named, named and TvmopsNamedFunction.apply((named, kept, held), *tensors), strict=True)
+        )
+    return apply((result, kept, held), *tensors)

@@ -16,6 +16,16 @@ from tvmops.runtime.places import Place
 Saved: TypeAlias = Callable[[], Inputs]
 
 
+def with_gradient(results: Any, without_gradient: frozenset[str]) -> Any:
+    """The part of a function's results that has a gradient: the first of a tuple, or some of a dict.
+
+    The upstream gradient has the same form, but may lack any name of a dict.
+    """
+    if isinstance(results, dict):
+        return {name: one for name, one in results.items() if name not in without_gradient}
+    return results[0] if isinstance(results, tuple) else results
+
+
 class Call(abc.ABC):
     """The checked options and shapes of one call. It holds none of the inputs, so that autograd decides their life.
 
@@ -34,6 +44,10 @@ class Call(abc.ABC):
     rounds_differently: ClassVar[bool] = False
     #: Whether `forward` leaves more for `backward` than the `residuals` and `early`.
     keeps_more: ClassVar[bool] = False
+    #: Where the result is a dict: the names in it that have no gradient. See `with_gradient`.
+    without_gradient: ClassVar[frozenset[str]] = frozenset()
+    #: The module of `tvmops.sharding` that takes its calls on sharded tensors, if one does.
+    sharding: ClassVar[str] = ""
     #: What the forward pass has left for `backward`, which must also work without them.
     residuals: tuple[Array, ...] = ()
     #: Where `forward` has taken the gradients too: a list that holds them until the first backward pass takes them.

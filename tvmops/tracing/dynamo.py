@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from tvmops import nested
 from tvmops.tracing import torch_ops  # noqa: F401, the operators must exist before a graph needs them
 from tvmops.tracing.functions import FUNCTIONS, Arguments, Function, Role
 
 
-@torch.compiler.disable(reason="tvmops joins a graph only when its arrays are tensors")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(reason="tvmops joins a graph only when its arrays are plain tensors")  # type: ignore[untyped-decorator]
 def _unseen(function: Function, arguments: Arguments) -> Any:
     """Break the graph, and make the call as it is."""
     return function.enter(arguments)
@@ -28,27 +29,27 @@ def _in_graph(number: int, *arguments: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(_is_plain(item) for item in value)
+    if isinstance(value, tuple | list | dict):
+        return all(_is_plain(item) for item in nested.listed(value))
     return value is None or isinstance(value, torch.Tensor | int | float | str)
 
 
-def _has_tensor(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(_has_tensor(item) for item in value)
-    return isinstance(value, torch.Tensor)
+def _are_plain_tensors(arguments: Arguments) -> bool:
+    """Whether there are tensors, and none is sharded: a call on those waits for other processes."""
+    tensors = [one for one in nested.listed(arguments) if isinstance(one, torch.Tensor)]
+    return bool(tensors) and not any(type(one).__name__ == "DTensor" for one in tensors)
 
 
 def _fixed(value: Any, varies: bool) -> Any:
     """An option, or a number in a list, is a constant of the graph, even where Dynamo would make a symbol of it."""
-    if isinstance(value, tuple | list):
-        return type(value)([_fixed(item, False) for item in value])
+    if isinstance(value, tuple | list | dict):
+        return nested.each(lambda item: _fixed(item, False), value)
     return guard_scalar(value) if not varies and isinstance(value, int | float) else value
 
 
 def call(function: Function, arguments: Arguments) -> Any:
     """The result of a public function."""
-    if torch.compiler.is_dynamo_compiling() and _is_plain(arguments) and _has_tensor(arguments):
+    if torch.compiler.is_dynamo_compiling() and _is_plain(arguments) and _are_plain_tensors(arguments):
         # A number in the place of an array may change from call to call.
         varies = [role is Role.ARRAY for role in function.roles.values()] + [False, False]
         return _in_graph(function.number, *[_fixed(*pair) for pair in zip(arguments, varies, strict=False)])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tvmops import nested
 from tvmops.formats.spec import Entry
+from tvmops.tracing.routines import Routine
 
 #: The arguments of a call, in the order of the function's parameters. ``target`` and ``out`` come last.
 Arguments: TypeAlias = Sequence[Any]
@@ -42,6 +43,9 @@ class Function:
     is_in_place: bool = False
     #: For a user's operator: what identifies the formula that a call has traced.
     formula: Callable[[Arguments], str] | None = None
+    #: Those of its `Call`.
+    without_gradient: frozenset[str] = frozenset()
+    sharding: str = ""
     #: `run`, or else the tracer that the call is under.
     enter: Callable[[Arguments], Any] = field(init=False)
     #: Its place in `FUNCTIONS`.
@@ -92,6 +96,8 @@ class Operator(NamedTuple):
     differentiable: tuple[str, ...]
     #: For an operator that is a formula: its `tvmops.ops.families.definition.Definition`.
     definition: Any = None
+    #: For one whose entries are pieces of a larger plan.
+    routine: Routine | None = None
 
     @property
     def entries(self) -> tuple[Entry, ...]:

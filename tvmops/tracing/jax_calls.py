@@ -25,6 +25,7 @@ from tvmops.errors import BadTypeError, BadValueError, SetupError
 from tvmops.runtime import cuda
 from tvmops.runtime.places import Pointer
 from tvmops.tracing import staging
+from tvmops.tracing.call import with_gradient
 from tvmops.tracing.functions import Arguments, Function
 from tvmops.tracing.staging import Stage, Staged
 
@@ -63,7 +64,8 @@ def handle(is_on_gpu: bool, key: int, *buffers: Any) -> None:
     if len(arrays) == count:
         staged.forward(stage, arrays)
     else:
-        staged.backward(stage, arrays[:count], arrays[count], arrays[count + 1 :])
+        end = count + len(staged.results)
+        staged.backward(stage, arrays[:count], staged.with_gradient(arrays[count:end]), arrays[end:])
 
 
 for _platform in ("cpu", "gpu"):
@@ -128,11 +130,14 @@ def call(public: Function, arguments: Arguments) -> Any:
         return results, jax.tree_util.Partial(functools.partial(gradients, tracked, blanks), values, residuals)
 
     def gradients(tracked: Staged, kept: list[Array], values: Any, residuals: Any, upstream: Any) -> tuple[Any, ...]:
-        if not any(tracked.tracked) or isinstance(upstream, jax.custom_derivatives.SymbolicZero):
+        given = staging.by_name(with_gradient(upstream, public.without_gradient))
+        given = {key: one for key, one in given.items() if not isinstance(one, jax.custom_derivatives.SymbolicZero)}
+        if not (any(tracked.tracked) and given):
             return (None,) * len(values)
-        stage, blanks, first = Stage.for_blanks(), _blanks(staged, values), _blank(name, "its gradient", upstream)
-        found = iter(tracked.backward(stage, blanks, first, kept))
-        made = _custom_call(tracked, stage, [*blanks, first, *kept], [*values, upstream, *residuals])
+        tracked, stage, blanks = tracked._replace(results=list(given)), Stage.for_blanks(), _blanks(staged, values)
+        upstreams = [_blank(name, "its gradient", one) for one in given.values()]
+        found = iter(tracked.backward(stage, blanks, tracked.with_gradient(upstreams), kept))
+        made = _custom_call(tracked, stage, [*blanks, *upstreams, *kept], [*values, *given.values(), *residuals])
         return tuple(made[next(found)] if needed else None for needed in tracked.tracked)
 
     function = jax.custom_vjp(lambda *values: _forward(staged, values)[0])

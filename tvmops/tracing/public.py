@@ -1,12 +1,14 @@
-"""What users call: it hands a traced call to its tracer, and runs any other as a prepared call."""
+"""What users call: it hands on a call that is traced or sharded, and runs any other as a prepared call."""
 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvmops.arrays.context import Traced
+from tvmops.errors import Error
 from tvmops.runtime import interrupts
 from tvmops.tracing import prepared
 from tvmops.tracing.functions import Arguments, Function, Role
@@ -32,8 +34,14 @@ def _entrance(function: Function) -> Callable[[Arguments], Any]:
         try:
             return run(arguments)
         except Traced as traced:
-            tracer = traced.tracer
-        return interrupts.imported(f"tvmops.tracing.{tracer}").call(function, arguments)
+            module = interrupts.imported(f"tvmops.tracing.{traced.tracer}")
+        except Error:
+            # A DTensor is refused before anything is written, so a call on plain arrays never has to look for one.
+            if not (function.sharding and "torch.distributed.tensor" in sys.modules):
+                raise
+            if not (module := interrupts.imported(f"tvmops.sharding.{function.sharding}")).takes(function, arguments):
+                raise
+        return module.call(function, arguments)
 
     function.enter = enter
     return enter

@@ -20,7 +20,7 @@ from tvmops.arrays.context import conversions
 from tvmops.errors import BadValueError
 from tvmops.formats import jsonl
 from tvmops.formats.spec import Form
-from tvmops.formats.workloads import Several, Shaped, Workload
+from tvmops.formats.workloads import Named, Several, Shaped, Workload
 from tvmops.runtime import kernels, paths
 from tvmops.tracing import watching
 from tvmops.tracing.functions import OPERATORS, Arguments, Function, Role, plain
@@ -51,6 +51,12 @@ def describe(function: Function, given: Arguments) -> Workload:
                 adapters.wrap(function.name, name, one) for one in ([value] if adapters.is_array(value) else value)
             ]
             arguments[name], tracked[name] = Several(map(_shaped, arrays)), any(array.tracked for array in arrays)
+        elif role is Role.ARRAY and isinstance(value, dict):
+            arguments[name] = Named(
+                (key, one if type(one) in (int, float) else _shaped(adapters.wrap(function.name, name, one)))
+                for key, one in value.items()
+                if one is not None
+            )
         elif role is Role.ARRAY and not (value is None or type(value) in (int, float)):
             array = adapters.wrap(function.name, name, value)
             arguments[name], tracked[name] = (

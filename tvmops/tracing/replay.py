@@ -19,11 +19,12 @@ from tvmops.arrays.array import Array, on_host
 from tvmops.arrays.context import under_tracer
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.formats.spec import Form, Kernel
-from tvmops.formats.workloads import Several, Shaped, Word, Workload, arrays_in
+from tvmops.formats.workloads import Named, Several, Shaped, Word, Workload, arrays_in
 from tvmops.nested import each, listed, present
-from tvmops.runtime import kernels, places
+from tvmops.runtime import kernels, older_bundles, places
 from tvmops.runtime.places import Allocation, Place, Pointer, Stream
 from tvmops.tracing import functions
+from tvmops.tracing.call import with_gradient
 from tvmops.tracing.functions import OPERATORS, Operator, Role
 from tvmops.tracing.stand_in import StandIn
 
@@ -65,7 +66,7 @@ def _argument(name: str, value: Any, role: Role, default: Any, is_users: bool) -
             raise BadTypeError(f"{name} is an array; expected its value")
         if is_users and isinstance(default, str) and isinstance(value, float) and not math.isfinite(value):
             return str(value)
-    elif not (value is None or isinstance(value, Shaped) or type(value) in (int, float)):
+    elif not (value is None or isinstance(value, Shaped | Named) or type(value) in (int, float)):
         raise BadTypeError(f'{name} is {value!r:.40}; expected a type and a shape, such as "float32[64, 80]"')
     return (value.written if is_users and name != "reduction" else str(value)) if isinstance(value, Word) else value
 
@@ -127,11 +128,13 @@ class Replay:
         self.has_backward = bool(arrays)
         for array in arrays:
             array.tracked = True
-        self._upstream: Array | None = None
+        self._upstream: Any = None
 
     def _made(self, name: str, value: Any) -> Any:
         if isinstance(value, Several):
             return [self._make(name, array) for array in value]
+        if isinstance(value, Named):
+            return {key: self._made(name, one) for key, one in value.items()}
         return self._make(name, value) if isinstance(value, Shaped) else value
 
     def _put(self, value: Any) -> Any:
@@ -147,10 +150,10 @@ class Replay:
             return listed(returned)
         result, backward = returned.forward(), returned.backward
         if self._upstream is None:
-            values = self.values["grad_output"] = self._make("grad_output", Shaped(result.dtype, result.shape))
-            assert values is not None
-            self._upstream = put(self._place, values)
-        return [result, *[backward(self._upstream) for _ in range(backward_passes)][-1]]
+            like = with_gradient(result, returned.call.without_gradient)
+            self.values["grad_output"] = each(lambda one: self._make("grad_output", Shaped(one.dtype, one.shape)), like)
+            self._upstream = each(self._put, self.values["grad_output"])
+        return [*listed(result), *[backward(self._upstream) for _ in range(backward_passes)][-1]]
 
 
 class Launched(NamedTuple):
@@ -181,8 +184,11 @@ def _blank(name: str, array: Shaped) -> Values:
     return values
 
 
-def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[Launched]:
-    """The launches that a workload makes on `target`. This needs no device and runs no kernel, but checks the call."""
+def rehearse(workload: Workload, target: str, backward_passes: int = 1, is_older: bool = False) -> list[Launched]:
+    """The launches that a workload makes on `target`. This needs no device and runs no kernel, but checks the call.
+
+    With `is_older`, they are those that it makes with a bundle of the first release.
+    """
     launched: list[Launched] = []
 
     def supply(form: Form, _: kernels.Device) -> Kernel:
@@ -196,7 +202,7 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
 
     place = f"{workload.origin}: " if workload.origin else ""
     try:
-        with kernels.intercepted(supply):
+        with kernels.intercepted(supply), older_bundles.forcing(is_older):
             Replay(workload, places.HOST if target == "llvm" else places.AbsentDevice(target), _blank).run(
                 backward_passes, keep_inputs=False
             )
@@ -211,8 +217,13 @@ def rehearse(workload: Workload, target: str, backward_passes: int = 1) -> list[
 
 
 def rehearse_every_way(workload: Workload, target: str) -> list[Launched]:
-    """With the launches of a second backward pass and of a traced program, which may take other kernels."""
-    launched, token = rehearse(workload, target, backward_passes=2), under_tracer.set(True)
+    """With the launches of a second backward pass and of a traced program, which may take other kernels.
+
+    For llvm there are also those of the first release, whose C functions a program may call.
+    """
+    launched = rehearse(workload, target, backward_passes=2)
+    launched += rehearse(workload, target, is_older=True) if target == "llvm" else []
+    token = under_tracer.set(True)
     try:
         return launched + rehearse(workload, target)
     finally:

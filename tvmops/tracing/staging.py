@@ -21,6 +21,7 @@ from tvmops.arrays.array import Array, Shape
 from tvmops.arrays.context import under_tracer
 from tvmops.errors import BadValueError
 from tvmops.runtime import kernels, places
+from tvmops.tracing.call import with_gradient
 from tvmops.tracing.functions import FUNCTIONS, Arguments, Function, Role, plain
 from tvmops.tracing.stand_in import Passes, StandIn
 
@@ -86,26 +87,46 @@ class Stage(StandIn):
         return self.adopt(blank(array.shape, dtype, array.owner), array.tracked)
 
 
+def names_of(results: Any) -> list[str]:
+    """`Staged.results`."""
+    return list(results) if isinstance(results, dict) else [""] * len(nested.present(results))
+
+
+def by_name(upstream: Any) -> dict[str, Any]:
+    """An upstream gradient by those names."""
+    return upstream if isinstance(upstream, dict) else {"": upstream}
+
+
 class Staged(NamedTuple):
     """A call without its arrays."""
 
     function: Function
     options: Mapping[str, Any]
-    #: For each array: its parameter, which is repeated for a list, and whether it needs a gradient.
+    #: For each array: its parameter, and whether it needs a gradient. The parameter is repeated for a list, and for a
+    #: dict it is followed by a dot and the name.
     parameters: Sequence[str]
     tracked: Sequence[bool] = ()
     autocasting: bool = False
+    #: Once the call has been accepted: the names of its results, which are "" unless they come in a dict.
+    results: Sequence[str] = ("",)
 
     @staticmethod
     def split(function: Function, arguments: Arguments, numbers: Any = int | float) -> tuple[Staged, list[Any]]:
         """A call without ``out``, and what stands in the places of its arrays, other than None and `numbers`."""
+
+        def is_plain(value: Any) -> bool:
+            return value is None or isinstance(value, numbers)
+
         options, named = function.named(arguments), []
         del options["out"]
         for key, role in function.roles.items():
             if role is Role.LIST:
                 named += [(key, one) for one in ([options[key]] if is_array(options[key]) else options[key])]
                 options[key] = []
-            elif role is Role.ARRAY and not (options[key] is None or isinstance(options[key], numbers)):
+            elif role is Role.ARRAY and isinstance(items := options[key], dict):
+                options[key] = {name: one for name, one in items.items() if is_plain(one)}
+                named += [(f"{key}.{name}", one) for name, one in items.items() if not is_plain(one)]
+            elif role is Role.ARRAY and not is_plain(options[key]):
                 named.append((key, options.pop(key)))
         return Staged(function, options, [key for key, _ in named]), [value for _, value in named]
 
@@ -116,7 +137,7 @@ class Staged(NamedTuple):
         name, formula, *fields = json.loads(text)
         for function in reversed(FUNCTIONS):
             staged = Staged(function, *fields)
-            names = {*staged.options, *staged.parameters, "out"}
+            names = {*staged.options, *(key.partition(".")[0] for key in staged.parameters), "out"}
             if function.name == name and names == set(function.signature.parameters) and staged._formula() == formula:
                 return staged
         raise BadValueError(f"{name}: this program was traced with a formula that no operator has now; trace it again")
@@ -137,9 +158,18 @@ class Staged(NamedTuple):
     def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """Undo `split`."""
         arguments = dict(self.options)
-        for key, array in zip(self.parameters, arrays, strict=True):
-            arguments[key] = [*arguments[key], array] if key in self.options else array
+        for parameter, array in zip(self.parameters, arrays, strict=True):
+            key, is_named, name = parameter.partition(".")
+            if is_named:
+                arguments[key] = {**arguments[key], name: array}
+            else:
+                arguments[key] = [*arguments[key], array] if key in self.options else array
         return arguments
+
+    def with_gradient(self, results: Sequence[Any]) -> Any:
+        """From a value for each of the `results`: those that have a gradient, in the form of an upstream gradient."""
+        named = dict(zip(self.results, results, strict=True)) if self.results[0] else tuple(results)
+        return with_gradient(named, self.function.without_gradient)
 
     @contextlib.contextmanager
     def _running(self, stage: Stage, arrays: Sequence[Array]) -> Iterator[dict[str, Any]]:
@@ -162,11 +192,9 @@ class Staged(NamedTuple):
             results = results.forward(self.options.get("target") is None) if isinstance(results, Passes) else results
         return results, [array for array in stage.made if array not in nested.present(results)]
 
-    def backward(
-        self, stage: Stage, arrays: Sequence[Array], upstream: Array, residuals: Sequence[Array]
-    ) -> list[Array]:
+    def backward(self, stage: Stage, arrays: Sequence[Array], upstream: Any, residuals: Sequence[Array]) -> list[Array]:
         """The gradient of each tracked array."""
         with self._running(stage, arrays) as arguments:
             passes = self.function.run(self.function.ordered(arguments))
             passes.call.residuals = tuple(passes.call.take("a residual", one) for one in residuals)
-            return nested.present(passes.backward(stage.adopt(upstream)))
+            return nested.present(passes.backward(nested.each(stage.adopt, upstream)))

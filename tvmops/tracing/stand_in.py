@@ -43,6 +43,6 @@ class Passes:
     def forward(self, for_backward: bool = True) -> Any:
         return self.call.forward(self._inputs, None, for_backward)
 
-    def backward(self, upstream: Array) -> tuple[Any, ...]:
+    def backward(self, upstream: Any) -> tuple[Any, ...]:
         needs = [isinstance(value, Array) and value.tracked for value in self._inputs[: self.call.differentiable]]
         return self.call.backward(upstream, lambda: self._inputs, needs)

@@ -12,7 +12,7 @@ from tvmops.arrays import adapters, tensor
 from tvmops.errors import BadTypeError, BadValueError
 from tvmops.tracing import torch_ops
 from tvmops.tracing.functions import Arguments, Function
-from tvmops.tracing.staging import Stage, Staged
+from tvmops.tracing.staging import Stage, Staged, names_of
 
 
 def _as_tensor(function: str, name: str, value: Any) -> Any:
@@ -58,7 +58,7 @@ def call(function: Function, arguments: Arguments) -> Any:
         if array in stage.casts:
             tensors[number] = tensors[number].to(tensor.TYPES[stage.casts[array]])
 
-    outputs = torch_ops.run(staged, tensors)
+    outputs = torch_ops.run(staged._replace(results=names_of(outline)), tensors)
     values = iter([outputs] if isinstance(outputs, torch.Tensor) else outputs)
     results = nested.each(lambda _: next(values), outline)
     return results if out is None else _copy_out(staged, tensors, results, out)

@@ -96,8 +96,8 @@ def _run(is_fake: bool, tensors: Sequence[Any], symbols: Sequence[Any], text: st
         arrays = [wrap(staged.name, *named) for named in zip(staged.parameters, tensors, strict=True)]
         stage = Stage(tensor.empty)
     if for_backward:
-        upstream, *residuals = (wrap(staged.name, "the upstream gradient", one) for one in nested.listed(for_backward))
-        made = staged.backward(stage, arrays, upstream, residuals)
+        upstreams, residuals = nested.each(lambda one: wrap(staged.name, "the upstream gradient", one), for_backward)
+        made = staged.backward(stage, arrays, staged.with_gradient(upstreams), residuals)
     else:
         results, residuals = staged.forward(stage, arrays)
         made = [*nested.present(results), *residuals]
@@ -113,8 +113,10 @@ def _fake(array: Array) -> Any:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     tensors, ctx.symbols, ctx.text = inputs
-    ctx.save_for_backward(*tensors, *(() if autograd.is_hooked() else output[1:]))
-    ctx.mark_non_differentiable(*output[1:])
+    count = len((staged := Staged.from_text(ctx.text)).results)
+    ctx.save_for_backward(*tensors, *(() if autograd.is_hooked() else output[count:]))
+    kept = nested.listed(staged.with_gradient(range(count)))
+    ctx.mark_non_differentiable(*(one for at, one in enumerate(output) if at not in kept))
     ctx.set_materialize_grads(False)
 
 
@@ -125,8 +127,10 @@ def _gradients(ctx: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
     needs = [one.requires_grad for one in tensors]
     residuals = list(saved[len(tensors) :]) if needs == list(staged.tracked) else []
     backward = getattr(torch.ops.tvmops, f"{_operator_name(staged.function)}_backward")
-    text = staged._replace(tracked=needs).text()
-    gradients = iter(() if upstream[0] is None else backward(tensors, ctx.symbols, text, upstream[0], residuals))
+    given = staging.by_name(staged.with_gradient(upstream[: len(staged.results)]))
+    given = {name: one for name, one in given.items() if one is not None}
+    text = staged._replace(tracked=needs, results=list(given)).text()
+    gradients = iter(backward(tensors, ctx.symbols, text, list(given.values()), residuals) if given else ())
     return [next(gradients, None) if needed else None for needed in needs], None if ctx.symbols else [], None
 
 
@@ -148,7 +152,7 @@ def _define_all() -> list[Any]:
         defined.append(_define(name, _PARAMETERS, is_in_place))
         if not (is_in_place or is_companion):
             defined[-1].register_autograd(_gradients, setup_context=_save)
-            defined.append(_define(f"{name}_backward", f"{_PARAMETERS}, Tensor upstream, Tensor[] residuals"))
+            defined.append(_define(f"{name}_backward", f"{_PARAMETERS}, Tensor[] upstreams, Tensor[] residuals"))
     return defined
 
 

@@ -90,13 +90,17 @@ class Problem:
         # The references take the function's first arguments by position.
         required = [name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty]
         arguments = [nested.each(np.asarray, given.pop(name)) for name in required]
-        value = self._suite.reference(*arguments, **given)
+        values = suite.exacts(self._suite.reference(*arguments, **given))
         if self.checked.function is function and upstream is None:
-            return [value, *(self._suite.reference_updates or (lambda *_, **__: ()))(*arguments, **given)]
-        upstream = suite.real(scale if upstream is None else upstream)
-        upstream = np.broadcast_to(upstream.reshape(()) if upstream.size == 1 else upstream, np.shape(value.value))
+            return [*values, *(self._suite.reference_updates or (lambda *_, **__: ()))(*arguments, **given)]
+
+        def whole(one: Any) -> Values:
+            one = suite.real(one)
+            return np.broadcast_to(one.reshape(()) if one.size == 1 else one, np.shape(values[0].value))
+
+        upstream = nested.each(whole, scale if upstream is None else upstream)
         gradients = self._suite.reference_gradients(upstream, *arguments, **given)
-        return gradients if self.checked.function is gradient else [value, *gradients]
+        return gradients if self.checked.function is gradient else [*values, *gradients]
 
     def fault(self, results: Sequence[Array | None]) -> str:
         """What is wrong with the results of `checked`, or "" if they are within their bounds."""
@@ -106,9 +110,8 @@ class Problem:
                 exact = self._references()
             for number, values in got.items():
                 dtype = values.dtype.name
-                self._bands[number] = Band(
-                    exact[number]._replace(bound=min(exact[number].bound, _LOOSEST)), dtypes.PRECISION[dtype], dtype
-                )
+                tight = exact[number]._replace(bound=min(exact[number].bound, _LOOSEST))
+                self._bands[number] = Band(tight, dtypes.PRECISION.get(dtype, "float64"), dtype)
         for number, values in got.items():
             if misses := self._bands[number].misses(values):
                 return f"{misses:,} of the {values.size:,} values of result {number + 1} are outside their bounds"

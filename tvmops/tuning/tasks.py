@@ -17,7 +17,7 @@ from tvmops.errors import Error
 from tvmops.formats import buckets
 from tvmops.formats.records import TRIALS, Identity, Record
 from tvmops.formats.spec import Form, Knob, Knobs
-from tvmops.formats.workloads import Several, Shaped, Workload
+from tvmops.formats.workloads import Named, Several, Shaped, Workload
 from tvmops.tracing import replay
 
 #: A winner is timed on this many of a task's workloads, spread over their sizes.
@@ -146,6 +146,8 @@ def neighbour(workload: Workload) -> Workload:
     def moved(value: Any) -> Any:
         if isinstance(value, Several):
             return Several(map(moved, value))
+        if isinstance(value, Named):
+            return Named({name: moved(one) for name, one in value.items()})
         if not isinstance(value, Shaped):
             return value
         return value._replace(shape=tuple(length if length <= 16 else (length | 1) + 2 for length in value.shape))

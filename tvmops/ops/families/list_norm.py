@@ -15,6 +15,7 @@ from tvmops.ops.declaration import Takes
 from tvmops.ops.families import norms, tables
 from tvmops.ops.families.known_lists import Lookup
 from tvmops.runtime.places import HOST, Address, moved
+from tvmops.tracing import shards
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import Role
 
@@ -55,17 +56,19 @@ class ListNorm(Call):
 
     #: For a list that is known: its tables, and the user's arrays. Only the first of them is then among the inputs.
     known: tuple[tables.Tabled, list[Any]] | None = None
+    sharding = "lists"
     _lookup: Lookup | None = None
 
     def checked(self, arrays: list[Any], p: float) -> list[Array]:
         """The inputs."""
+        self._shards = shards.of_list.get()
         lookup = Lookup(arrays, self.is_in_place) if self.target is None else None
         if lookup and (found := lookup.find()):
             self.p, self.inputs, self.place, self.dtype, self.known = p, _names(1), HOST, found[1], (found[0], arrays)
             return [adapters.wrap(self.name, self.inputs[0], arrays[0])]
         name, self.p, self.differentiable, self.inputs = self.name, p, len(arrays), _names(len(arrays))
         given = [validate.floats(name, key, value) for key, value in zip(self.inputs, arrays, strict=True)]
-        if p < 0 and not any(array.size for array in given):
+        if p < 0 and not self._shards and not any(array.size for array in given):
             raise validate.bad_value(name, "arrays", "has no elements", "some, as p < 0")
         first = given[0] if given else _NOTHING
         widest = next((array for array in given if array.dtype == "float64"), first)
@@ -93,11 +96,11 @@ class ListNorm(Call):
         like = arrays[0] if arrays else device.take(self.place, _NOTHING)
         return Output(self.name, like, (), self.dtype, out, arrays)
 
-    def measure(self, arrays: tables.Tabled, rounded: Address, exact: Array | None = None) -> Array:
-        """Write the norm, and return the float64 one."""
+    def _norms(self, arrays: tables.Tabled) -> Array:
+        """The float64 norm of each piece of the arrays."""
         tabled, apart = arrays.launches(_TABLES, lambda dtype: norms.power_of(self.p, dtype)[:0:-1])
         each = device.scratch(self.place, (sum(table.pieces for _, table in tabled) + len(apart),), "float64")
-        exact, start = exact or device.scratch(self.place, (), "float64"), each.contiguous()
+        start = each.contiguous()
         for run, table in tabled:
             run(*table.slots, norms.power_of(self.p, table.dtype).p, start)
             start = moved(start, 8 * table.pieces)
@@ -106,9 +109,15 @@ class ListNorm(Call):
             run = self.place.kernel(norms.FORWARD, array.dtype, precision, variant)
             own = array if array.in_any_order() is not None else device.copy(array)
             run(1, own.size, 1, p, own.in_any_order(), 0, 0, moved(start, 8 * number))
+        return each
+
+    def measure(self, arrays: tables.Tabled, rounded: Address, exact: Array | None = None) -> Array:
+        """Write the norm, and return the float64 one."""
+        each = self.take("arrays", self._shards.norms(self.p)) if self._shards else self._norms(arrays)
+        exact = exact or device.scratch(self.place, (), "float64")
         # Counts of non-zeros add up.
         p, variant, _ = norms.power_of(self.p or 1.0, "float64")
         run = self.place.kernel(norms.FORWARD, "float64", "float64", variant)
-        run(1, each.size, 1, p, each.address, 0, 0, exact.address)
+        run(1, each.size, 1, p, each.contiguous(), 0, 0, exact.address)
         self.place.kernel(norms.SETTLE, self.dtype, self.dtype)(1, *exact.operand(()), rounded, 0)
         return exact

@@ -21,24 +21,32 @@ from tvmops.ops.families.loss_steps import divisor_of, is_ignored, reciprocal, r
 NOTHING = -0.0
 
 
+def log_of_one_plus(rest: Field) -> Field:
+    """For a finite ``rest ≥ 0``."""
+    exponent, part = log2(1 + rest)
+    return where(rest > 1, (exponent + part) * math.log(2), log1p(rest))
+
+
 class Softmax:
     """The parts of ``softmax(z)``. The peak's own term is kept out of the sum, so a confident row does not cancel."""
 
-    def __init__(self, z: Field, along: Axis) -> None:
+    def __init__(self, z: Field, along: Axis, peak: Field | None = None) -> None:
         self.along, self.dtype = along, z.dtype
-        self.peak = elementary.peak(z, (along,))
+        self.peak = elementary.peak(z, (along,)) if peak is None else peak
         #: For each element: how far it lies below the peak, e to the minus that, and whether it is a peak.
         self.gap = self.peak - z
         self.decay, self.is_top = exp_of_minus(self.gap), self.gap.equals(0)
+        self._ties = total(choose(self.is_top, 1, 0, self.dtype), (along,))
         #: For each row: the sum of the decays less 1, the whole sum, and its logarithm.
         self.rest = self._rest()
-        self.whole = 1 + self.rest
-        exponent, part = log2(self.whole)
-        self.log_whole = where(self.rest > 1, (exponent + part) * math.log(2), log1p(self.rest))
+        self.whole, self.log_whole = 1 + self.rest, log_of_one_plus(self.rest)
 
     def _rest(self) -> Field:
-        ties = total(choose(self.is_top, 1, 0, self.dtype), (self.along,))
-        return (total(where(self.is_top, NOTHING, self.decay), (self.along,)) + (ties - 1)).astype(self.dtype)
+        return self.less_one(self.decay)
+
+    def less_one(self, terms: Field) -> Field:
+        """The sum less 1, of terms that are 1 at a peak."""
+        return (total(where(self.is_top, NOTHING, terms), (self.along,)) + (self._ties - 1)).astype(self.dtype)
 
     def sum(self, terms: Field) -> Field:
         """The sum over each row."""

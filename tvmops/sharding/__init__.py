@@ -1,0 +1,1 @@
+"""Calls on PyTorch's ``DTensor``. Each process runs the operator on its own shards, and they exchange a few numbers."""
