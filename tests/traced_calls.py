@@ -20,12 +20,12 @@ DIFFERENTIABLE = {
     "softmax focal": lambda x, w, y: tvmops.softmax_focal_loss(x, y, ignore_index=1, reduction="mean"),
     "linear": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y, bias=w[0], softcap=3.0, reduction="mean"),
     "linear by row": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y),
-    "token stats": lambda x, w, y: (lambda found: found["log_probs"] - found["entropy"] * found["argmax"])(
+    "token stats": lambda x, w, y: (lambda found: found["log_probs"] - found["entropy"] * (found["argmax"] > 1))(
         tvmops.linear_token_stats(x, w, y, temperature=0.7, outputs=("argmax", "entropy", "logsumexp", "log_probs"))
     ),
     "divergence": lambda x, w, y: tvmops.linear_divergence(x, w, *_teacher(x, w), beta=0.3, sample_weight=y),
-    "divergence and entropy": lambda x, w, y: math.prod(
-        tvmops.linear_divergence(x, w, *_teacher(x, w), reduction="mean", return_entropy=True)
+    "divergence and entropy": lambda x, w, y: (lambda loss, entropy: loss * (entropy > 0))(
+        *tvmops.linear_divergence(x, w, *_teacher(x, w), reduction="mean", return_entropy=True)
     ),
     "label_smooth": lambda x, w, y: tvmops.label_smooth(x),
     "2-norm": lambda x, w, y: tvmops.p_norm(x, axis=1, keepdims=True),

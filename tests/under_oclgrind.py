@@ -10,12 +10,16 @@ import numpy as np
 
 import libraries
 import tvmops
-from helpers import loading
-from tvmops import ops
+from calls import HEADS, STATS
+from helpers import loading, normal
+from tvmops import dtypes, ops
 from tvmops.checks import accuracy
 from tvmops.checks.suite import Case, stored
 from tvmops.lang.graph import PIECE
-from tvmops.runtime import artifact, kernels, opencl, tuned
+from tvmops.ops.families.head import chunks
+from tvmops.runtime import artifact, kernels, older_bundles, opencl, tuned
+from tvmops.tracing.call import with_gradient
+from tvmops.tracing.functions import of
 
 operator, dtype, *fault = sys.argv[1:]
 random, library = np.random.default_rng(0), libraries.OpenCl()
@@ -76,9 +80,22 @@ def softmax_losses():
 
 
 def heads():
-    arguments = values(11, 5), values(19, 5), library.put(random.integers(-1, 21, 11))
-    yield arguments, {"bias": values(19), "reduction": "mean"}
-    yield arguments, {"softcap": 3, "weight": values(19)}
+    """In three chunks, of which the last has no row that is kept."""
+    layer, is_kept = (values(11, 5), values(19, 5)), np.arange(11) % 2 == 0
+    labels, chunks.CHUNK_BYTES = library.put(np.where(is_kept, random.integers(-1, 21, 11), -100)), 700
+    if operator == "linear_divergence":
+        for beta in (0, 0.5, 1):
+            yield (*layer, values(11, 3), values(19, 3)), {"beta": beta, "sample_weight": library.put(is_kept)}
+    elif operator == "linear_token_stats":
+        yield (*layer, labels), {"outputs": STATS}
+    else:
+        for is_older in (False, True):
+            with older_bundles.forcing(is_older):
+                yield (*layer, labels), {"bias": values(19), "reduction": "mean"}
+                yield (*layer, labels), {"softcap": 3, "weight": values(19)}
+        wide = [library.put(normal(random, count, 5)) for count in (11, 19)]
+        for mixed in ((layer[0], wide[1]), (wide[0], layer[1])) if dtype in dtypes.HALVES else ():
+            yield (*mixed, labels), {}
 
 
 def normalisations():
@@ -100,7 +117,7 @@ CALLS = {
     "global_norm": lists,
     "label_smooth": smoothings,
     "linear": layers,
-    "linear_cross_entropy": heads,
+    **dict.fromkeys(HEADS, heads),
     "mul": products,
     "normalize": normalisations,
     "p_norm": norms,
@@ -139,7 +156,11 @@ with loading(knobs):
     for arguments, options in CALLS[operator]():
         result = function(*arguments, **options)
         for gradient in companions[:1]:
-            gradient(result, *(() if function is tvmops.label_smooth else arguments), **options)
+            gradient(
+                with_gradient(result, of(function).without_gradient),
+                *(() if function is tvmops.label_smooth else arguments),
+                **options,
+            )
         for both in companions[1:]:
             both(*arguments, **options)
     for case in cases_for_autograd():

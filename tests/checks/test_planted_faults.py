@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from calls import HEADS
 from helpers import replace_function
 from tvmops import dtypes, nested, ops
 from tvmops.aot import interface
@@ -28,12 +29,19 @@ OPERATORS = ops.catalogue()
 DIFFERENTIABLE = [name for name in OPERATORS if not name.endswith("_")]
 FUNCTIONS = [(name, function) for name, operator in OPERATORS.items() for function in operator.functions]
 FACTOR = 1.01
+ROUNDING = [
+    *(f"{name}.slopes.general.float32" for name in HEADS[:2]),
+    *(f"linear_divergence.both.{variant}.float32" for variant in ("forward", "reverse", "mixture")),
+    "linear_cross_entropy.steepen.general.float32",
+]
 #: No operator reads these results of these kernels, so no fault in them can reach a user of Python.
 UNREAD = {
     "p_norm.forward.0.float32": {"carried"},
     "p_norm.forward.1.float32": {"carried"},
     "softmax_cross_entropy.both.dense.float32": {"divisor"},
     "softmax_focal_loss.both.class.float32-wide": {"divisor", "peak", "peak_slope", "label_slope"},
+    # Only calls in bfloat16 read these, and `test_a_fault_in_the_rounded_gradient` has those.
+    **{name: {"rounded"} for name in ROUNDING},
 }
 
 
@@ -74,7 +82,7 @@ def failures(operator, candidates):
 
 def spoil(result):
     values = result.view() if isinstance(result, Array) else result
-    values *= FACTOR
+    values[...] = values * FACTOR if values.dtype.kind == "f" else values + 1
 
 
 def spoiling(function, position, when=lambda *_: True):
@@ -92,8 +100,11 @@ def spoiling(function, position, when=lambda *_: True):
 
 @pytest.mark.parametrize(("operator", "function"), FUNCTIONS, ids=[function.__name__ for _, function in FUNCTIONS])
 def test_a_fault_in_any_result_of_a_function(operator, function, monkeypatch):
-    gradients = {"mul": 2, "linear": 3, "linear_cross_entropy": 3}.get(operator, 1)
-    count = {"": 1, "_grad": gradients, "_and_grad": 1 + gradients}[function.__name__.removeprefix(operator)]
+    gradients = {"mul": 2, "linear": 3, **dict.fromkeys(HEADS, 3)}.get(operator, 1)
+    results = {"linear_token_stats": 6, "linear_divergence": 2}.get(operator, 1)
+    count = {"": results, "_grad": gradients, "_and_grad": results + gradients}[
+        function.__name__.removeprefix(operator)
+    ]
     for position in range(count):
         planted = spoiling(
             function, position, lambda *given: given and not isinstance(nested.listed(given[0])[0], Array)
@@ -122,7 +133,7 @@ def second_time(backward):
 
 def ignoring_upstream(backward):
     def planted(upstream, *rest):
-        return backward(replay.put(upstream.place, np.ones(upstream.shape, upstream.dtype)), *rest)
+        return backward(nested.each(lambda one: replay.put(one.place, np.ones(one.shape, one.dtype)), upstream), *rest)
 
     return planted
 
@@ -176,6 +187,14 @@ def test_a_fault_in_each_result_of_each_kernel(entry):
                 if not failures(entry.operator, candidates):
                     missed.append(f"{name} of {form.name}")
     assert missed == []
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+def test_a_fault_in_the_rounded_gradient(name):
+    operator = name.partition(".")[0]
+    (form,) = (form for entry in OPERATORS[operator].entries for form in entry.forms("llvm") if form.name == name)
+    with kernels.intercepted(with_a_wrong_array(form, "rounded")):
+        assert not accuracy.verify(operator, "bfloat16").passed
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

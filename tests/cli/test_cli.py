@@ -14,7 +14,7 @@ import tvmops
 from bundle_helpers import command_here, without_workers
 from helpers import ROOT, command, python, replace_function, require_opencl
 from tuning_helpers import record
-from tvmops import ops
+from tvmops import nested, ops
 from tvmops.bench import benchmark, contenders
 from tvmops.checks import suites
 from tvmops.cli import doctor
@@ -149,7 +149,7 @@ def test_the_peers_formulas_stay_on_their_device(operator, monkeypatch):
     monkeypatch.setattr(benchmark, "_QUICK_ELEMENTS", 30_000)
     for workload in suites.load(operator).benchmarks:
         problem = benchmark.problem_of(operator, workload, quick=True)
-        assert all(value.is_meta for value in contenders.on_torch(problem, "meta")["eager"].step())
+        assert all(value.is_meta for value in nested.listed(contenders.on_torch(problem, "meta")["eager"].step()))
 
 
 @pytest.mark.parametrize(

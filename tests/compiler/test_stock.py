@@ -15,7 +15,7 @@ from tvmops import dtypes, nested, ops
 from tvmops.compiler import stock
 from tvmops.compiler.tracing import trace
 from tvmops.formats.spec import KernelSpec, Operand
-from tvmops.lang.graph import Copy, Pieces
+from tvmops.lang.graph import Copy, Move, Partition, Pieces
 from tvmops.runtime import kernels
 
 
@@ -27,6 +27,8 @@ def memory(address, shape, dtype):
 def value_of(field, slots, temporaries):
     """What a kernel is given for `field`."""
     kind, name, shape = field.source.kind, field.source.name, tuple(slots[axis.name] for axis in field.axes)
+    if name in temporaries and kind == "wanted":
+        return np.array(True)
     if name in temporaries:
         return temporaries[name]
     if kind in ("scalar", "wanted"):
@@ -75,7 +77,7 @@ def assert_same_as_stock(calls):
     lowered = []
 
     def supply(form, device):
-        if isinstance(trace(KernelSpec(*form, "llvm", ""))[1][0], Copy | Pieces):
+        if any(isinstance(step, Copy | Pieces | Partition | Move) for step in trace(KernelSpec(*form, "llvm", ""))[1]):
             return kernels.usual(form, device)
         lowered.append(form)
         return functools.partial(run_stock, form)

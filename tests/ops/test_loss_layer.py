@@ -1,8 +1,6 @@
-"""The softmax losses, the fused head, normalize and clipping: against PyTorch in float64, and at their edges."""
+"""The softmax losses, normalize and clipping: against PyTorch in float64, and at their edges."""
 
 import math
-import tracemalloc
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,26 +11,12 @@ from hypothesis import strategies as st
 
 import libraries
 import tvmops
-from helpers import assert_accurate, assert_close, assert_same, normal, on_every_target, require_opencl
-from tvmops.checks import suite, suites
+from against_pytorch import assert_as_pytorch, leaves
+from helpers import assert_accurate, assert_close, assert_same, normal, require_opencl
+from tvmops.checks import suite
 from tvmops.checks.suite import Case
-from tvmops.ops.families.head import chunks
-from tvmops.runtime import kernels, pool
 
 reductions = st.sampled_from(["none", "sum", "mean"])
-
-
-def leaves(random, *shapes, dtype=torch.float64):
-    return [torch.tensor(random.standard_normal(shape), dtype=dtype, requires_grad=True) for shape in shapes]
-
-
-def assert_as_pytorch(ours, theirs, inputs, random):
-    """The values, and the gradients for a random upstream one. PyTorch's own rounding is relative to the largest."""
-    upstream = torch.tensor(random.uniform(0.5, 2, theirs.shape))
-    for got, expected in zip(
-        *([one, *torch.autograd.grad(one, inputs, upstream)] for one in (ours, theirs)), strict=True
-    ):
-        torch.testing.assert_close(got, expected, rtol=1e-11, atol=1e-13 * expected.abs().max().item())
 
 
 @given(
@@ -63,30 +47,6 @@ def test_softmax_focal_loss_has_pytorch_s_values(random, gamma):
     theirs = (0.3 * weight[labels[labels >= 0]] * (-torch.expm1(-surprise)) ** gamma * surprise).mean()
     ours = tvmops.softmax_focal_loss(x, labels, gamma=gamma, alpha=0.3, weight=weight, reduction="mean")
     assert_as_pytorch(ours, theirs, x, random)
-
-
-@given(
-    st.booleans(),
-    st.sampled_from([None, 3.0]),
-    st.booleans(),
-    st.sampled_from([0, 0.2]),
-    reductions,
-    st.sampled_from([1, 2000, 10**6]),
-)
-def test_linear_cross_entropy_has_pytorch_s_values(biased, softcap, weighted, smoothing, reduction, chunk_bytes):
-    random = np.random.default_rng(0)
-    inputs = x, w, *bias = leaves(random, (3, 7, 5), (31, 5), *[(31,)] * biased)
-    labels, logits = torch.tensor(random.integers(-1, 31, (3, 7))), 0.8 * F.linear(x, w, *bias)
-    weight = torch.tensor(random.uniform(0.5, 2, 31)) if weighted else None
-    options = {"weight": weight, "label_smoothing": smoothing, "reduction": reduction, "ignore_index": -1}
-    theirs = F.cross_entropy(
-        (softcap * torch.tanh(logits / softcap) if softcap else logits).transpose(1, 2), labels, **options
-    )
-    with mock.patch.object(chunks, "CHUNK_BYTES", chunk_bytes):
-        ours = tvmops.linear_cross_entropy(
-            x, w, labels, bias=next(iter(bias), None), logit_scale=0.8, softcap=softcap, **options
-        )
-        assert_as_pytorch(ours, theirs, inputs, random)
 
 
 @pytest.mark.parametrize("p", [2, 1, 3, 1.5, -2, math.inf])
@@ -132,62 +92,6 @@ def test_large_results_at_odd_widths_and_over_their_input(random):
         expected, copy = call(x), x.copy()
         assert call(copy, out=copy) is copy
         assert_same(copy, expected)
-
-
-@on_every_target("float32", "bfloat16")
-def test_chunks_of_rows_on_every_target(random, target, dtype):
-    with mock.patch.multiple(chunks, CHUNK_BYTES=20_000, SMALL_CHUNK_BYTES=20_000):
-        for case in list(suites.load("linear_cross_entropy").cases(random, dtype))[:2]:
-            assert_accurate("linear_cross_entropy", case, dtype, target)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(
-    ("reduction", "frozen", "products"), [("mean", False, 3), ("mean", True, 2), ("none", False, 4)]
-)
-def test_the_products_of_a_step(random, dtype, reduction, frozen, products):
-    (x, w), steps = leaves(random, (9, 4), (5, 4), dtype=dtype), []
-    with kernels.intercepted(lambda form, device: steps.append(form.entry.step) or kernels.usual(form, device)):
-        (
-            3 * tvmops.linear_cross_entropy(x, w.requires_grad_(not frozen), [1] * 9, reduction=reduction).sum()
-        ).backward()
-    assert steps.count("logits") + steps.count("product") == products
-
-
-def test_a_float16_mean_keeps_its_gradient_under_a_loss_scale_and_gives_it_twice(random):
-    x, w = ((0.02 * one).detach().requires_grad_() for one in leaves(random, (3000, 8), (2000, 8), dtype=torch.float16))
-    labels, wide = torch.zeros(3000, dtype=torch.int64), [one.detach().double().requires_grad_() for one in (x, w)]
-    loss = 65536 * tvmops.linear_cross_entropy(x, w, labels, reduction="mean")
-    first, second = (torch.autograd.grad(loss, (x, w), retain_graph=True) for _ in range(2))
-    expected = torch.autograd.grad(65536 * F.cross_entropy(F.linear(*wide), labels), wide)
-    for got, again, exact in zip(first, second, expected, strict=True):
-        assert torch.equal(got, again)
-        assert_close(got[exact.abs() > 1e-4], exact[exact.abs() > 1e-4], 1e-3)
-    assert (expected[1][1:] / 65536).half().count_nonzero() < expected[1][1:].numel() * 0.9
-
-
-def test_linear_cross_entropy_under_autocast(random):
-    x, w = leaves(random, (9, 4), (5, 4), dtype=torch.float32)
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = tvmops.linear_cross_entropy(x, w, [1] * 9)
-    loss.sum().backward()
-    assert (loss.dtype, w.grad.dtype) == (torch.float32, torch.float32)
-    assert_close(
-        loss,
-        F.cross_entropy(F.linear(*(one.bfloat16().double() for one in (x, w))), torch.ones(9).long(), reduction="none"),
-    )
-
-
-def test_linear_cross_entropy_holds_one_chunk_of_logits(random, monkeypatch):
-    x, w = normal(random, 2000, 4), normal(random, 3000, 4)
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)
-    monkeypatch.setattr(pool, "SMALLEST", math.inf)
-    tvmops.linear_cross_entropy_and_grad(x, w, [0] * 2000)
-    tracemalloc.start()
-    tvmops.linear_cross_entropy_and_grad(x, w, [0] * 2000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1.3 * 2**20
 
 
 def test_a_global_norm_of_mixed_types(random, default_target):
@@ -238,7 +142,7 @@ def test_clipping_interleaved_views_on_a_device():
         tvmops.clip_by_global_norm_([whole[:, :3], whole[:, 2:4]], 1)
 
 
-X, W, BOTH = np.ones((2, 3)), np.ones((4, 3)), np.ones(6)
+X, BOTH = np.ones((2, 3)), np.ones(6)
 
 
 @pytest.mark.parametrize(
@@ -252,14 +156,6 @@ X, W, BOTH = np.ones((2, 3)), np.ones((4, 3)), np.ones(6)
         (lambda: tvmops.softmax_cross_entropy(X, [0, 1], sample_weight=X), "sample_weight has shape"),
         (lambda: tvmops.softmax_cross_entropy(X[:, :0], [0, 1]), "has no classes"),
         (lambda: tvmops.softmax_focal_loss(X, X), r"expected \(2,\) for class labels$"),
-        (lambda: tvmops.linear_cross_entropy(X, W, [0, 4]), r"labels\[1\] is 4; expected a class from 0 to 3"),
-        (lambda: tvmops.linear_cross_entropy(X, W.T, [0, 1]), r"w has shape \(3, 4\); expected \(classes, 3\)"),
-        (
-            lambda: tvmops.linear_cross_entropy(X, W, [0, 1], bias=np.ones(4, "f")),
-            "bias holds float32; expected float64",
-        ),
-        (lambda: tvmops.linear_cross_entropy(X, W, [0, 1], softcap=0), "softcap is 0.0"),
-        (lambda: tvmops.linear_cross_entropy_grad(1, X, W, [0, 1], needs=(1, 1)), "expected a triple"),
         (lambda: tvmops.normalize(np.ones((2, 3, 4)), axis=(0, 2)), "several that are adjacent"),
         (lambda: tvmops.global_norm([X, [1]]), r"arrays\[1\] holds int64"),
         (lambda: tvmops.global_norm([X, None]), r"arrays\[1\] is NoneType"),

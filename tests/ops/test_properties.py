@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calls import OPERATORS, mapped
+from calls import OPERATORS, STATS, mapped
 from helpers import DEVICES, assert_accurate, marks_of, sweep
 from tvmops import dtypes
 from tvmops.checks import suites
@@ -134,23 +134,46 @@ class Drawing:
         own = {"gamma": self.pick(2.0, 0.0, 0.3, 1.0, 5.0, 20.0), "alpha": self.pick(0.25, None, 1.0)}
         return Case(arguments, options | own)
 
-    def linear_cross_entropy(self):
-        (rows, classes), features = self.rows_and_classes(), self.size()
-        labels, ignoring = self.class_labels(rows, classes)
+    def head(self, rows, classes, whose=""):
+        features = self.size()
 
         def finite(*shape):
             return self.values(shape, reach=0.05, special=(0.0, -0.0))
 
         options = self.some(
             bias=lambda: finite(classes),
-            weight=lambda: self.weights(classes),
             logit_scale=lambda: self.pick(0.125, -0.7, 0.0),
             softcap=lambda: self.pick(2.0, 30.0, 1e4),
+        )
+        return (finite(*rows, features), finite(classes, features)), {whose + key: one for key, one in options.items()}
+
+    def linear_cross_entropy(self):
+        rows, classes = self.rows_and_classes()
+        (labels, ignoring), (layer, options) = self.class_labels(rows, classes), self.head(rows, classes)
+        options |= self.some(
+            weight=lambda: self.weights(classes),
+            sample_weight=lambda: self.weights(self.broadcastable(rows)),
             label_smoothing=lambda: self.pick(0.1, 1.0),
+            z_loss=lambda: self.pick(1e-4, 0.5),
         )
-        return Case(
-            (finite(*rows, features), finite(classes, features), labels), self.loss_options() | ignoring | options
+        return Case((*layer, labels), self.loss_options() | ignoring | options)
+
+    def linear_token_stats(self):
+        rows, classes = self.rows_and_classes()
+        (labels, ignoring), (layer, options) = self.class_labels(rows, classes), self.head(rows, classes)
+        outputs = STATS[:3] if self.smooth else self.draw(st.permutations(STATS))[: self.pick(1, 3, 6)]
+        return Case((*layer, labels), {"outputs": outputs, "temperature": self.pick(1, 0.3, 4)} | ignoring | options)
+
+    def linear_divergence(self):
+        rows, classes = self.rows_and_classes()
+        (student, options), (teacher, further) = self.head(rows, classes), self.head(rows, classes, "teacher_")
+        options |= self.some(
+            beta=lambda: self.pick(1.0, 0.5, 0.01, 0.999),
+            temperature=lambda: self.pick(0.3, 4),
+            sample_weight=lambda: self.weights(self.broadcastable(rows)),
+            return_entropy=lambda: not self.smooth,
         )
+        return Case((*student, *teacher), self.loss_options() | options | further)
 
     def label_smooth(self):
         rows, classes = self.rows_and_classes()

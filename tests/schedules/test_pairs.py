@@ -45,8 +45,9 @@ def test_the_inner_loop_is_the_instruction_with_its_sums_in_registers(arch, inst
 
 @pytest.mark.slow
 def test_only_two_bfloat16_factors_take_the_instruction_and_a_knob_turns_it_off():
-    assert "dpbf16" in assembly(X86, "linear_cross_entropy", "logits")
-    assert "dpbf16" not in assembly(X86, "linear_cross_entropy", "product")
+    assert "dpbf16" in assembly(X86, "linear_cross_entropy", "project")
+    assert "dpbf16" in assembly(X86, "linear_cross_entropy", "accumulate_rounded")
+    assert "dpbf16" not in assembly(X86, "linear_cross_entropy", "accumulate")
     assert "dpbf16" not in assembly(X86, dtype="float16")
     assert "dpbf16" not in assembly(X86, matmul_pairs=0)
     assert "vdpbf16ps" in assembly(X86, vector_bytes=32)

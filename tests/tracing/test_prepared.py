@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import tvmops
-from calls import bits, every_call
+from calls import HEADS, bits, every_call
 from helpers import assert_same
 from own_operators import huber
 from traced_calls import DIFFERENTIABLE
@@ -22,7 +22,8 @@ from tvmops.runtime import kernels
 from tvmops.tracing import prepared
 
 #: They take a list, keep more than arrays for backward, or take one array twice.
-NEVER_PREPARED = {"linear", "linear by row", "global norm", "focal", "mul", "softmax"}
+NEVER_PREPARED = {"global norm", "focal", "mul", "softmax"}
+NEVER_PREPARED |= {"linear", "linear by row", "token stats", "divergence", "divergence and entropy"}
 
 
 def warm(call):
@@ -47,8 +48,10 @@ def test_every_function_gives_the_same_bits_on_other_values(random, convert):
         warm(lambda call=first: call.run(convert))
         with counting_long_ways() as counted:
             assert bits(tvmops.nested.each(np.asarray, second.run(convert))) == bits(expected), second
-        # NumPy converts class weights of another type, and lists have a memo of their own.
-        assert not counted or "weight" in second.options or isinstance(second.arguments[0], list), second
+        # NumPy converts class weights of another type, and lists have a memo of their own. A head's launches
+        # depend on its labels.
+        is_never = "weight" in second.options or second.function.__name__.startswith(HEADS)
+        assert not counted or is_never or isinstance(second.arguments[0], list), second
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -29,6 +29,7 @@ from tvmops.formats.spec import KernelSpec
 from tvmops.formats.workloads import Workload
 from tvmops.runtime import artifact, host, places, tuned
 from tvmops.tracing import replay
+from tvmops.tracing.call import with_gradient
 from tvmops.tracing.functions import of
 from tvmops.tracing.recording import describe
 from tvmops.tuning import job, load, measure, measurers, search, tasks, verdict
@@ -292,9 +293,8 @@ def test_every_function_has_valid_inputs_and_a_reference(random, name, dtype):
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
         for called in (function, *companions):
             parameters = inspect.signature(called).parameters
-            values = {
-                key: value for key, value in (given | {"grad_output": function(**given)}).items() if key in parameters
-            }
+            upstream = with_gradient(function(**given), of(function).without_gradient)
+            values = {key: value for key, value in (given | {"grad_output": upstream}).items() if key in parameters}
             problem = Problem(
                 Workload(called.__name__, describe(of(called), of(called).ordered(values)).arguments), places.HOST
             )

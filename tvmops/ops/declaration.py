@@ -180,6 +180,7 @@ def function_of(name: str, suffix: str, kind: type[Call], parameters: Sequence[D
     roles = {one.shown.name: one.takes.role for one in every}
     function = Function(name, signature, roles, run_companion if suffix else run, bool(suffix), kind.is_in_place)
     function.without_gradient, function.sharding = kind.without_gradient, kind.sharding
+    function.named_by = "" if suffix else kind.named_by
     return function
 
 

@@ -130,7 +130,7 @@ _Names: TypeAlias = Annotated[tuple[str, ...], Takes(Role.OPTION, _names)]
 
 class _TokenStats(HeadCall):
     inputs = ("x", "w", "bias", "labels")
-    without_gradient = frozenset(_OUTPUTS) - frozenset(_WITH_GRADIENT)
+    named_by, without_gradient = "outputs", frozenset(_OUTPUTS) - frozenset(_WITH_GRADIENT)
     sharding = "head"
 
     def prepare(

@@ -1,4 +1,4 @@
-"""PyTorch Modules, and replacements for the functions of other libraries.
+"""PyTorch Modules, replacements for the functions of other libraries, and `patch`, which puts those in place.
 
 Importing this also registers ``torch.ops.tvmops``, which a program saved by ``torch.export`` needs.
 """
@@ -11,6 +11,7 @@ from tvmops.torch._modules import (
     SoftmaxCrossEntropyLoss,
     SoftmaxFocalLoss,
 )
+from tvmops.torch._patch import patch
 from tvmops.tracing import torch_ops as _torch_ops  # noqa: F401
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "functional",
     "mmcv",
     "mmdet",
+    "patch",
     "transformers",
     "vision",
 ]

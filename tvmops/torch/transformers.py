@@ -51,6 +51,11 @@ def ForCausalLMLoss(
 
     The logits are read in their own type. `kwargs` are a model's other arguments, which it passes on to any loss.
     """
+    if hasattr(type(logits), "cross_entropy"):
+        # `patch` has put these logits off, and it follows the original's steps.
+        from transformers.loss.loss_utils import ForCausalLMLoss as original
+
+        return original(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
     if not logits.is_floating_point() and not logits.is_complex():
         logits = logits.float()
     if shift_labels is None:

@@ -44,7 +44,8 @@ class Call(abc.ABC):
     rounds_differently: ClassVar[bool] = False
     #: Whether `forward` leaves more for `backward` than the `residuals` and `early`.
     keeps_more: ClassVar[bool] = False
-    #: Where the result is a dict: the names in it that have no gradient. See `with_gradient`.
+    #: Where the result is a dict: the option that lists its names, and those that have no gradient.
+    named_by: ClassVar[str] = ""
     without_gradient: ClassVar[frozenset[str]] = frozenset()
     #: The module of `tvmops.sharding` that takes its calls on sharded tensors, if one does.
     sharding: ClassVar[str] = ""

@@ -25,7 +25,9 @@ def _unseen(function: Function, arguments: Arguments) -> Any:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(number: int, *arguments: Any) -> Any:
     """Dynamo keeps this as one node. The tracers after it run it on their tensors, and find a custom operator."""
-    return FUNCTIONS[number].enter(arguments)
+    results = FUNCTIONS[number].enter(arguments)
+    # A node cannot give a dict.
+    return tuple(results.values()) if isinstance(results, dict) else results
 
 
 def _is_plain(value: Any) -> bool:
@@ -52,5 +54,9 @@ def call(function: Function, arguments: Arguments) -> Any:
     if torch.compiler.is_dynamo_compiling() and _is_plain(arguments) and _are_plain_tensors(arguments):
         # A number in the place of an array may change from call to call.
         varies = [role is Role.ARRAY for role in function.roles.values()] + [False, False]
-        return _in_graph(function.number, *[_fixed(*pair) for pair in zip(arguments, varies, strict=False)])
+        results = _in_graph(function.number, *[_fixed(*pair) for pair in zip(arguments, varies, strict=False)])
+        if not function.named_by:
+            return results
+        names = nested.listed(arguments[list(function.roles).index(function.named_by)])
+        return dict(zip(dict.fromkeys(names), results, strict=True))
     return _unseen(function, arguments)

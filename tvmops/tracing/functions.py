@@ -44,6 +44,7 @@ class Function:
     #: For a user's operator: what identifies the formula that a call has traced.
     formula: Callable[[Arguments], str] | None = None
     #: Those of its `Call`.
+    named_by: str = ""
     without_gradient: frozenset[str] = frozenset()
     sharding: str = ""
     #: `run`, or else the tracer that the call is under.

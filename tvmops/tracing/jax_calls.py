@@ -84,10 +84,15 @@ def _blanks(staged: Staged, values: Sequence[Any]) -> list[Array]:
 
 
 def _buffer(array: Array) -> Any:
-    """JAX may have no float64, so a residual of that type travels as pairs of words."""
+    """JAX may have no 64-bit types, so an array of one travels as pairs of words."""
     if jax.dtypes.canonicalize_dtype(dtypes.NUMPY[array.dtype]) != dtypes.NUMPY[array.dtype]:
         return jax.ShapeDtypeStruct((*array.shape, 2), np.uint32)
     return jax.ShapeDtypeStruct(array.shape, dtypes.NUMPY[array.dtype])
+
+
+def _result(array: Array, value: Any) -> Any:
+    """Where JAX has no int64, classes come as int32, which is the first word of each pair."""
+    return value if value.shape == array.shape else jax.lax.bitcast_convert_type(value[..., 0], np.int32)
 
 
 def _custom_call(staged: Staged, stage: Stage, blanks: Sequence[Array], values: Sequence[Any]) -> dict[Array, Any]:
@@ -112,7 +117,7 @@ def _forward(staged: Staged, values: Sequence[Any]) -> tuple[Any, list[Array], l
     stage, blanks = Stage.for_blanks(), _blanks(staged, values)
     results, residuals = staged.forward(stage, blanks)
     made = _custom_call(staged, stage, blanks, values)
-    return nested.each(made.__getitem__, results), residuals, [made[one] for one in residuals]
+    return nested.each(lambda one: _result(one, made[one]), results), residuals, [made[one] for one in residuals]
 
 
 def call(public: Function, arguments: Arguments) -> Any:

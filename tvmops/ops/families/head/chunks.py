@@ -153,7 +153,7 @@ class _Loop:
         # As few chunks as fit, all of about one size. Without rows there is an empty one, which makes the gradients 0.
         self._end = run.greatest(rows.count, 1)
         pieces = (self._end + most - 1) // most
-        self._step, room = (self._end + pieces - 1) // pieces, run.least(self._end, most)
+        self._step, room = (self._end + pieces - 1) // pieces, run.least(rows.count, most)
         self._last = (self._end - 1) // self._step * self._step
         self._buffers = held.buffers if held and self._has_first else {}
         if not self._buffers:
