@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all lint bench bench-drop-ins bench-mul bench-own-operators bench-scaling bench-search bench-tuning kit
+.PHONY: run test test-slow test-all lint bench bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -31,6 +31,9 @@ bench: .venv/ready
 
 bench-drop-ins bench-mul bench-own-operators bench-scaling bench-search bench-tuning: .venv/ready
 	.venv/bin/python tools/$(subst -,_,$@).py
+
+bench-heads: .venv/ready-frameworks
+	.venv/bin/python tools/bench_heads.py
 
 kit: .venv/ready
 	.venv/bin/python tools/kit/pack.py build/tvmops-kit.tar.xz

@@ -12,6 +12,7 @@ from helpers import require_module
 transformers = require_module("transformers")
 #: No other axis has this length.
 CLASSES = 263
+WORDS = [f"w{number}" for number in range(CLASSES)]
 _SIZES = {
     "vocab_size": CLASSES,
     **dict.fromkeys(("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"), 32),
@@ -35,6 +36,14 @@ def tiny(kind="llama", seed=0, auto=transformers.AutoModelForCausalLM, **options
     model = auto.from_config(type(usual)(**sizes | options))
     torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
     return model.train()
+
+
+def tokenizer():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, WORDS[3]))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
 
 
 def batch(seed=0, rows=3, length=11):

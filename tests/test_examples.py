@@ -3,6 +3,8 @@
 import doctest
 import re
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -64,17 +66,22 @@ def test_digits_trains_as_in_plain_pytorch():
     assert accuracy > 0.93
 
 
-def test_fine_tuning_follows_plain_pytorch_on_a_small_model():
-    example = runpy.run_path(str(ROOT / "examples" / "fine_tune.py"))
+@pytest.mark.slow
+def test_fine_tuning_follows_stock_on_a_tiny_model(tmp_path):
+    require_module("trl", imported=False)
+    import language_models
 
-    def losses(step):
-        torch.manual_seed(0)
-        body = torch.nn.Sequential(torch.nn.Embedding(97, 16), torch.nn.GRU(16, 16, batch_first=True))
-        return example["train"](example[step], body, body[0].weight, [torch.arange(90).view(3, 30)] * 30)[0]
-
-    ours = losses("tvmops_step")
-    assert_close(ours, losses("plain_step"))
-    assert ours[-1] < ours[0] - 0.02
+    language_models.tiny().save_pretrained(tmp_path)
+    language_models.tokenizer().save_pretrained(tmp_path)
+    options = ["--model", tmp_path, "--steps", "3", "--length", "24", "--prompt", "0.5"]
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "fine_tune.py", *options], capture_output=True, text=True
+    )
+    stock, patched = ([*map(float, line.split())] for line in re.findall(r"losses (.*)", done.stdout))
+    assert_close(patched, stock, 1e-4)
+    assert stock[-1] < stock[0]
+    assert len(re.findall(r"[\d.]+ s a step, \d+ MB", done.stdout)) == 2
+    assert "replaced the head of TRL: ran 3 times" in done.stdout
 
 
 def test_the_detection_head_trains_as_with_the_stock_formula():

@@ -13,7 +13,7 @@ from helpers import DEVICES, assert_accurate, marks_of, sweep
 from tvmops import dtypes
 from tvmops.checks import suites
 from tvmops.checks.suite import Case, real, stored
-from tvmops.nested import listed
+from tvmops.nested import each, listed
 
 LAYOUTS = {
     "contiguous": lambda values: values,
@@ -265,7 +265,11 @@ def test_gradients_match_finite_differences(operator, data):
     drawing, tests = Drawing(data, "float64", smooth=True), suites.load(operator)
     (arguments, options), (function, gradient, *_) = drawing.case(operator), OPERATORS[operator].functions
     result = function(*arguments, **options)
-    upstream = drawing.random.uniform(0.5, 2, result.shape)
+    upstream = each(lambda one: drawing.random.uniform(0.5, 2, one.shape), result)
+
+    def weighted(results):
+        return np.ravel(np.multiply(listed(upstream), listed(results)))
+
     slopes = listed(gradient(upstream, *(arguments if tests.gradient_reads_inputs else ()), **options))
     inputs = [*arguments[: tests.differentiable], *([options["bias"]] if "bias" in options else [])]
 
@@ -277,9 +281,9 @@ def test_gradients_match_finite_differences(operator, data):
             sums = []
             for distance in (-2, -1, 1, 2):
                 values[...] = start + distance * step * direction
-                sums.append(math.fsum((upstream * function(*arguments, **options)).ravel()))
+                sums.append(math.fsum(weighted(function(*arguments, **options))))
             values[...] = start
             difference = np.dot([1, -8, 8, -1], sums) / (12 * step)
             # A difference magnifies the rounding of the sums, some units in their last place, by 1 / step.
-            rounding = 1e-14 / step * max(np.abs(upstream * result).sum(), 1)
+            rounding = 1e-14 / step * max(np.abs(weighted(result)).sum(), 1)
             assert abs(difference - (slope * direction).sum()) <= 1e-7 * np.abs(slope * direction).sum() + rounding

@@ -8,12 +8,21 @@ import torch
 
 import tvmops
 from helpers import require_module
-from language_models import CLASSES, assert_alike, batch, our_warnings, runs, tiny, transformers, watching_logits
+from language_models import (
+    WORDS,
+    assert_alike,
+    batch,
+    our_warnings,
+    runs,
+    tiny,
+    tokenizer,
+    transformers,
+    watching_logits,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:tvmops")]
 require_module("trl", imported=False)
 STEPS = 2
-WORDS = [f"w{number}" for number in range(CLASSES)]
 
 
 @pytest.fixture
@@ -114,14 +123,6 @@ def test_trainer_s_own_smoothing_needs_the_logits_and_says_so(usual):
     with our_warnings() as texts:
         assert_as_stock(lambda: (tiny(), trainer_of), "the head of", 0, makes_logits=True)
     assert ["without being given its labels" in text for text in texts] == [True]
-
-
-def tokenizer():
-    import tokenizers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, WORDS[3]))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
 
 
 def texts(*columns):

@@ -132,6 +132,8 @@ class _TokenStats(HeadCall):
     inputs = ("x", "w", "bias", "labels")
     named_by, without_gradient = "outputs", frozenset(_OUTPUTS) - frozenset(_WITH_GRADIENT)
     sharding = "head"
+    # It never knows its upstream gradient in the forward pass, so only what it holds spares it a fourth product.
+    held_scale = 2
 
     def prepare(
         self,

@@ -61,6 +61,8 @@ class HeadCall(Call):
     differentiable, keeps_more = 3, True
     #: That of the arithmetic: float64 if a factor has it, and else float32.
     precision = "float32"
+    #: For `Held`.
+    held_scale = 1
     shards: shards.ClassShards | None = None
     #: What the forward pass has left, until the first backward pass takes it.
     _held: list[Held] | None = None
@@ -144,7 +146,7 @@ class HeadCall(Call):
     def hold(self, inputs: Inputs, for_backward: bool) -> Held | None:
         """For a forward pass that takes no gradients: where it leaves what the backward pass can use."""
         if for_backward and not under_tracer.get():
-            self._held = [Held([array is not None and array.tracked for array in inputs[:3]])]
+            self._held = [Held([array is not None and array.tracked for array in inputs[:3]], self.held_scale)]
         return self._held[0] if self._held else None
 
     def held(self) -> Held | None:

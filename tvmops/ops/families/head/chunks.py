@@ -112,10 +112,11 @@ class Held:
     """What a forward pass leaves for a backward pass that `needs` these gradients.
 
     That is the logits of the first chunk, which the forward pass therefore takes last, and the statistics of all rows.
+    Its chunks may be `scale` times the usual size.
     """
 
-    def __init__(self, needs: Sequence[bool]) -> None:
-        self.needs = Gradients(*needs)
+    def __init__(self, needs: Sequence[bool], scale: int) -> None:
+        self.needs, self.scale = Gradients(*needs), scale
         #: The rows that were chosen then, whose runner holds the memory.
         self.rows: Rows | None = None
         self.buffers: dict[str, Given] = {}
@@ -144,7 +145,7 @@ class _Loop:
             "rounded": (run.pick(self._is_rounded, classes, 0), "bfloat16"),
             "dx": (run.pick(dx, own.features, 0), real),
         }
-        budget = CHUNK_BYTES
+        budget = CHUNK_BYTES * (held.scale if held else 1)
         if own.w_type in dtypes.HALVES:
             small = run.greatest(classes * own.features * dtypes.ITEMSIZE[own.w_type], SMALL_CHUNK_BYTES)
             budget = run.pick(dw, run.least(small, budget), budget)
@@ -154,6 +155,9 @@ class _Loop:
         self._end = run.greatest(rows.count, 1)
         pieces = (self._end + most - 1) // most
         self._step, room = (self._end + pieces - 1) // pieces, run.least(rows.count, most)
+        if held:
+            # The rows of the first chunk are not multiplied again, so it takes all that fit.
+            self._step = most
         self._last = (self._end - 1) // self._step * self._step
         self._buffers = held.buffers if held and self._has_first else {}
         if not self._buffers:
