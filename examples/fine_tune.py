@@ -31,7 +31,7 @@ def make_trainer(model, tokenizer, given, folder):
     labels = tokens.masked_fill(torch.arange(given.length) < given.prompt * given.length, -100)
     data = datasets.Dataset.from_dict({"input_ids": tokens, "labels": labels})
     options = {"max_steps": given.steps, "per_device_train_batch_size": given.batch, "logging_steps": 1}
-    options |= {"use_cpu": not torch.cuda.is_available(), "bf16": False, "gradient_checkpointing": False}
+    options |= {"use_cpu": not torch.cuda.is_available(), "bf16": False, "activation_checkpointing": False}
     options |= {"output_dir": folder, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     if given.trainer == "trl":
         trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=data, processing_class=tokenizer)

@@ -21,7 +21,7 @@ DIFFERENTIABLE = {
     "linear": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y, bias=w[0], softcap=3.0, reduction="mean"),
     "linear by row": lambda x, w, y: tvmops.linear_cross_entropy(x, w, y),
     "token stats": lambda x, w, y: (lambda found: found["log_probs"] - found["entropy"] * (found["argmax"] > 1))(
-        tvmops.linear_token_stats(x, w, y, temperature=0.7, outputs=("argmax", "entropy", "logsumexp", "log_probs"))
+        tvmops.linear_token_stats(x, w, y, temperature=0.7, outputs=("entropy", "argmax", "logsumexp", "log_probs"))
     ),
     "divergence": lambda x, w, y: tvmops.linear_divergence(x, w, *_teacher(x, w), beta=0.3, sample_weight=y),
     "divergence and entropy": lambda x, w, y: (lambda loss, entropy: loss * (entropy > 0))(

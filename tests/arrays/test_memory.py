@@ -161,7 +161,7 @@ if os.environ["FRAMEWORK"] == "torch":
         if call.function.__name__.endswith("_grad") or "global" in call.function.__name__:
             return call.run(tensor)
         x = torch.tensor(call.arguments[0], requires_grad=True)
-        (result,) = call._replace(arguments=(x, *call.arguments[1:])).run(tensor)
+        result, *_ = tvmops.nested.listed(call._replace(arguments=(x, *call.arguments[1:])).run(tensor))
         result.backward(torch.ones_like(result))
         assert x.grad is not None
 

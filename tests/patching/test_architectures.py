@@ -97,6 +97,10 @@ def test_a_head_that_is_padded_and_a_loss_with_options():
     assert_fused(with_head(lambda z: z[:, :-1, :200], lambda z, y: loss(z.reshape(-1, 200), y[:, 1:].flatten() % 200)))
 
 
+def test_rows_that_a_mask_picks():
+    assert_fused(with_head(lambda z: z, lambda z, y: F.cross_entropy(z[y > 100], y[y > 100])))
+
+
 def masked_in_place(logits):
     earlier, view = logits * 2, logits[..., :3]
     logits[:, :, 1] = -5.0

@@ -126,6 +126,8 @@ def test_accelerate_s_mixed_precision(is_patched_first):
         outputs, found = step(model)
         assert (outputs.logits.dtype, is_fused(model)) == (torch.float32, True)
     expected, gradients = step(model)
+    with patch(model):
+        assert step(accelerator.unwrap_model(model, keep_fp32_wrapper=False))[0].loss.isfinite()
     assert expected.logits.requires_grad
     assert_alike(found, gradients, 2e-2)
 

@@ -31,7 +31,7 @@ def usual(tmp_path):
     return {
         **{"output_dir": tmp_path, "use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True},
         **{"max_steps": STEPS, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.3},
-        **{"per_device_train_batch_size": 2, "bf16": False, "gradient_checkpointing": False},
+        **{"per_device_train_batch_size": 2, "bf16": False, "activation_checkpointing": False},
     }
 
 
@@ -82,7 +82,7 @@ MODELS = {
     "plain": (tiny, {}),
     "accumulation": (tiny, {"gradient_accumulation_steps": 2}),
     "bf16 autocast": (tiny, {"bf16": True}),
-    "checkpointing": (tiny, {"gradient_checkpointing": True}),
+    "checkpointing": (tiny, {"activation_checkpointing": True}),
     "tied weights": (lambda: tiny(tie_word_embeddings=True), {}),
     "LoRA": (lambda: with_lora(tiny()), {"gradient_accumulation_steps": 2}),
     "LoRA and a trained head": (lambda: with_lora(tiny(), modules_to_save=["lm_head"]), {}),

@@ -14,6 +14,7 @@ from tvmops.runtime import host
 def guarded(source):
     """The status of a process that runs `source`, its last call, and its errors."""
     prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\nfrom under_guard import *\n"
+    prelude += "from tvmops.runtime import older_bundles\n"
     done = python(prelude + textwrap.dedent(source), check=False)
     return done.returncode, done.stdout.rstrip().rpartition("\n")[2], done.stderr
 
@@ -64,6 +65,8 @@ def test_every_kernel_at_every_tail_and_width(dtype):
         sweep(HEIGHTS + BLOCKS[2:], {dtype!r})
         sweep(TAILS[1:], {dtype!r}, backward=True)
         sweep(TAILS[1:], {dtype!r}, rare=True, operators=["softmax_cross_entropy"], backward=True)
+        with older_bundles.forcing(True):
+            sweep(TAILS[1:], {dtype!r}, rare=True, operators=["linear_cross_entropy"])
         assert not unreached({dtype!r}), unreached({dtype!r})
     """)
 

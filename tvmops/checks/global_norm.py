@@ -32,7 +32,9 @@ SIZE = sum(map(math.prod, _GPT2))
 
 def reference(arrays: Sequence[Values], p: float = 2.0) -> Exact:
     """The norm of all elements."""
-    exact = p_norm.SUITE.reference(np.concatenate([np.zeros(0), *(real(values).ravel() for values in arrays)]), p)
+    exact: Exact = p_norm.SUITE.reference(
+        np.concatenate([np.zeros(0), *(real(values).ravel() for values in arrays)]), p
+    )
     # A float64 result has only the accuracy of the narrower arrays that it comes from.
     is_mixed = len({values.dtype.name == "float64" for values in arrays}) > 1
     return exact._replace(slack=exact.bound / 1e-12) if is_mixed else exact

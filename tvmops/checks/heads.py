@@ -68,7 +68,7 @@ _SHAPES = (
 
 def layers(random: Random, dtype: str) -> Iterator[tuple[Values, Values, dict[str, Any]]]:
     """x, w and the options of the logits. For a half type, the last two have one factor in float32."""
-    typed = [(*one, dtype, dtype) for one in _SHAPES]
+    typed: list[Any] = [(*one, dtype, dtype) for one in _SHAPES]
     typed += [((23, 40), 50, dtype, "float32"), ((29, 17), 45, "float32", dtype)] * (dtype in dtypes.HALVES)
     for number, (shape, classes, x_type, w_type) in enumerate(typed):
         x, w = (

@@ -64,7 +64,7 @@ class _Divergence:
         self.slope_terms = factor * times(s, 1 + np.abs(ratio) + own_terms[..., None])
 
 
-def _reference(*arguments: Values, **options: Any) -> list[Exact]:
+def _reference(*arguments: Any, **options: Any) -> list[Exact]:
     found = _Divergence(*arguments, **options)
     slack = found.student.slack
     # The rounding of the logits moves each term, and their sum may be far smaller.
@@ -75,7 +75,7 @@ def _reference(*arguments: Values, **options: Any) -> list[Exact]:
     return [Exact(loss, size), Exact(entropy, entropy, slack=slack)][: 1 + bool(options.get("return_entropy"))]
 
 
-def _gradients(grad_output: Values, *arguments: Values, **options: Any) -> tuple[Exact | None, ...]:
+def _gradients(grad_output: Values, *arguments: Any, **options: Any) -> tuple[Exact | None, ...]:
     found = _Divergence(*arguments, **options)
     factor = (found.share * real(grad_output))[..., None]
     return found.student.gradients(times(factor, found.slope), times(factor, found.slope_terms))

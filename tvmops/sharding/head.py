@@ -52,7 +52,7 @@ def _fact(name: str, value: Any) -> Any:
         return nested.each(lambda one: _fact(name, one) if adapters.is_array(one) else one, value)
     fact = f"{value.dtype}{list(value.shape)}"
     if name == "labels" and getattr(value, "is_cpu", isinstance(value, np.ndarray)):
-        return f"{fact} with the checksum {zlib.crc32(np.ascontiguousarray(value))}"
+        return f"{fact} with the checksum {zlib.crc32(np.asarray(value).tobytes())}"
     return fact + " with a gradient" * (getattr(value, "requires_grad", False) and torch.is_grad_enabled())
 
 

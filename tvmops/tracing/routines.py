@@ -16,6 +16,7 @@ from tvmops import dtypes
 from tvmops.arrays import device
 from tvmops.arrays.array import Array, constant
 from tvmops.formats.spec import Domain, Entry, Kind, Param
+from tvmops.lang.storage import stored_as
 from tvmops.runtime.places import HOST, Place, moved
 
 #: A size, a number, an address or an operand: the thing itself, or its expression in C.
@@ -127,10 +128,12 @@ class Launcher(Runner):
             raise Refused
 
     def scratch(self, count: Given, *types: str) -> list[Given]:
-        sizes = [-(-count * dtypes.ITEMSIZE[dtype] // ALIGNMENT) * ALIGNMENT for dtype in types]
-        self._held.append(device.scratch(self._place, (sum(sizes) // 8,), "int64"))
-        start = self._held[-1].contiguous()
-        return [moved(start, sum(sizes[:number])) for number in range(len(types))]
+        starts = [0]
+        for dtype in types[:-1]:
+            starts.append(starts[-1] + -(-count * dtypes.ITEMSIZE[dtype] // ALIGNMENT) * ALIGNMENT)
+        size = starts[-1] // dtypes.ITEMSIZE[types[-1]] + count
+        self._held.append(block := device.scratch(self._place, (size,), stored_as(types[-1])))
+        return [moved(block.contiguous(), start) for start in starts]
 
     def moved(self, address: Given, count: Given, dtype: str) -> Given:
         return moved(address, count * dtypes.ITEMSIZE[dtype])

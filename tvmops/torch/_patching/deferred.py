@@ -86,7 +86,7 @@ class Withheld(_Logits):
         except Error as error:
             raise also(error, AttributeError) from None
 
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(_refuse)
 
 
 class Run:
@@ -246,11 +246,13 @@ class Pending(_Logits):
         parts = list(index) if isinstance(index, tuple) else [index]
         if self._is_open() and all(one is ... or isinstance(one, slice) for one in parts):
             at = parts.index(...) if ... in parts else len(parts)
-            given = [one for one in parts if one is not ...]
-            *rows, columns = [*given[:at], *[slice(None)] * (self.ndim - len(given)), *given[at:]]
+            given: list[Any] = [one for one in parts if one is not ...]
+            *rows, columns = given[:at] + [slice(None)] * (self.ndim - len(given)) + given[at:]
             if len(given) <= self.ndim and not (columns.start or columns.step):
                 classes = len(range(self._classes)[columns])
                 return self._then(operator.getitem, index, x=self._x[tuple(rows)], classes=classes)
+        if self._is_open() and isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() < self.ndim:
+            return self._then(operator.getitem, index, x=self._x[index])
         return self._plain("__getitem__", index)
 
     def __getattr__(self, name: str) -> Any:

@@ -119,6 +119,8 @@ def _mark(model: Any, own: Replacement) -> None:
     # Accelerate and TRL give a model a forward of its own, which has bound that of the class before we replaced it.
     if "forward" in vars(model) and _INNER not in vars(model):
         wrapper = _wrapper(type(model).forward, lambda one: vars(one)[_INNER])
+        # Accelerate needs this link to take its own wrapper off.
+        vars(wrapper)["__wrapped__"] = getattr(model.forward, "__func__", model.forward)
         vars(model).update({_INNER: model.forward, "forward": types.MethodType(wrapper, model)})
     vars(model)[_TOKEN] = own.token
     own.undo.callback(_unmark, weakref.ref(model), wrapper)

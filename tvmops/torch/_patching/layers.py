@@ -107,7 +107,7 @@ def adopt(own: Replacement, layer: nn.Module, role: str = _HEAD, **further: Any)
     vars(layer).update({role: own.token, **further})
     own.undo.callback(_give_back, weakref.ref(layer), own.token, [role, *further])
     if not is_adopted(layer):
-        layer.__class__ = _patched(type(layer))
+        layer.__class__ = _patched(type(layer))  # type: ignore[arg-type]
 
 
 def patch(model: nn.Module) -> Iterator[Lease]:

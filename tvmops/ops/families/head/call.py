@@ -21,9 +21,9 @@ from tvmops.ops.families.head.chunks import TEMPERATURES, Gradients, Held
 from tvmops.ops.families.head.pieces import FINISH
 from tvmops.runtime import pool
 from tvmops.runtime.places import HOST, Address, moved
-from tvmops.tracing import shards
 from tvmops.tracing.call import Call, Saved
 from tvmops.tracing.routines import Launcher, Refused
+from tvmops.tracing.shards import ClassShards, of_classes
 
 LogitScale: TypeAlias = Annotated[float, between(-1e30, 1e30)]
 Softcap: TypeAlias = Annotated[float, between(math.sqrt(sys.float_info.min), 1e30)]
@@ -63,7 +63,7 @@ class HeadCall(Call):
     precision = "float32"
     #: For `Held`.
     held_scale = 1
-    shards: shards.ClassShards | None = None
+    shards: ClassShards | None = None
     #: What the forward pass has left, until the first backward pass takes it.
     _held: list[Held] | None = None
     #: The statistics of every shard, which that may point into.
@@ -74,12 +74,12 @@ class HeadCall(Call):
         name, x = self.name, adapters.autocast(x, "lower")
         if not whose:
             self.locate("x", x)
-            self.shards, self.rows_shape, self._first = shards.of_classes.get(), x.shape[:-1], x.dtype
+            self.shards, self.rows_shape, self._first = of_classes.get(), x.shape[:-1], x.dtype
         if not x.shape:
             raise validate.bad_value(name, f"{whose}x", "has no axes", "a last axis of features")
         w = matrix.beside(name, f"{whose}w", w, x)
         self.classes = self.shards.all_classes if self.shards else w.shape[0] if w.shape else 0
-        if len(w.shape) != 2 or w.shape[1] != x.shape[-1] or (math.prod(self.rows_shape) and not self.classes):
+        if len(w.shape) != 2 or w.shape[1] != x.shape[-1] or (0 not in self.rows_shape and not self.classes):
             expected = f"(classes, {x.shape[-1]}) with at least one class, as {whose}x has shape {x.shape}"
             raise validate.bad_value(name, f"{whose}w", f"has shape {w.shape}", expected)
         if self.classes > loss.MOST_CLASSES:
@@ -131,7 +131,7 @@ class HeadCall(Call):
             raise
 
     def _exchange(
-        self, own: shards.ClassShards, x: Array, names: list[str], rows: int, measure: Callable[[Any], None]
+        self, own: ClassShards, x: Array, names: list[str], rows: int, measure: Callable[[Any], None]
     ) -> tuple[int, dict[str, Address]]:
         """The number of shards, and each statistic of them all. `measure` writes those of this one."""
 

@@ -119,6 +119,7 @@ class Rows:
 
     def deliver_losses(self, values: Given, losses: Given, reduced: Given) -> None:
         """Write each row's loss and their sum, where they are wanted."""
-        losses = self.run.pick(losses, losses, self.run.pick(reduced, *self.run.scratch(self.all, self.real), 0))
+        (spare,) = self.run.scratch(self.all, self.real)
+        losses = self.run.pick(losses, losses, self.run.pick(reduced, spare, 0))
         self.restore(values, losses)
         self.run.launch(TOTAL, self.real, reduced, size=self.all, losses=losses, reduced=reduced)

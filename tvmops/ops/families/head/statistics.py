@@ -43,7 +43,7 @@ def of_logits(graph: Graph, axes: Axes) -> dict[str, Field]:
     spread    Σ decay · gap
     squares   Σ decay², less 1
     mean      Σ logit, over the number of all classes
-    best      the key of the first largest class, as bits
+    best      the key of the first largest class, an integer
     ========  =====================================================
     """
     z, along, form = logits_of(graph, axes), axes[1], FORMATS[graph.precision]
@@ -62,7 +62,7 @@ def of_logits(graph: Graph, axes: Axes) -> dict[str, Field]:
         "spread": softmax.sum(softmax.decay * finite(softmax.gap)),
         "squares": softmax.less_one(softmax.decay * softmax.decay),
         "mean": (total(z, (along,)) / graph.integer("all_classes").astype("float64")).astype(z.dtype),
-        "best": best.astype(form.unsigned).view(z.dtype),
+        "best": best.astype(form.unsigned),
     }
 
 
@@ -100,6 +100,6 @@ class Merged:
 
     def argmax(self) -> Field:
         """The first largest class, or the first NaN, as int64."""
-        key = self._part("best").view(FORMATS[self._graph.precision].unsigned).astype("uint32")
+        key = self._graph.array("best", self._axes, FORMATS[self._graph.precision].unsigned).astype("uint32")
         counts = self._part("peak").equals(self.peak) | (key > _LAST_CLASS)
         return _LAST_CLASS - (largest(where(counts, key, 0), self._axes[1:]) & _LAST_CLASS).astype("int64")
