@@ -30,6 +30,23 @@ print(weights.grad.sum().item())
 """
 
 
+def test_names_and_dicts_are_recorded_and_read_in_any_case(tmp_path):
+    source = """
+    import numpy as np, tvmops
+    x, outputs = np.ones((2, 3), np.float32), ["entropy", "argmax"]
+    tvmops.linear_token_stats_grad({"entropy": x[0, :2], "log_probs": 2, "logsumexp": None}, x, x, [0, 1], outputs=outputs)
+    """
+    python(source, TVMOPS_RECORD=(calls := tmp_path / "calls.jsonl"))
+    fields, (recorded,) = json.loads(calls.read_text()), workloads.read(calls)
+    assert (fields["grad_output"], fields["outputs"]) == (
+        {"entropy": "float32[2]", "log_probs": 2},
+        ["entropy", "argmax"],
+    )
+    calls.write_text(calls.read_text().upper().replace("FALSE", "false"))
+    assert workloads.read(calls) == [recorded]
+    assert "linear_token_stats.slopes" in {form.entry.name for form, _ in replay.rehearse(recorded, "llvm")}
+
+
 @pytest.mark.slow
 def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
     calls, bundle = tmp_path / "new folder" / "calls.jsonl", tmp_path / "bundle"
@@ -146,6 +163,8 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ('{"call": "p_norm", "x": "float32[3]", "axis": 1}', "axis is 1; expected axes from -1 to 0"),
         ('{"call": "p_norm", "x": "float32[3]", "p": "float32[]"}', "p is an array"),
         ('{"call": "p_norm", "x": [3, 4]}', "expected a type and a shape"),
+        ('{"call": "p_norm_grad", "grad_output": {"a": [1]}, "x": "float32[3]"}', "expected a plain value"),
+        ('{"call": "p_norm_grad", "grad_output": {"a": 1}, "x": "float32[3]"}', "grad_output is dict"),
         ('{"call": "p_norm", "x": "fp32[3]"}', "has the type 'fp32'"),
         ('{"call": "p_norm", "x": "float32[50,000]"}', "expected plain whole numbers"),
         ('{"call": "p_norm", "x": "float32[9999999, 0, 9999999]"}', "x is too large"),

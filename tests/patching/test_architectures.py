@@ -83,7 +83,7 @@ def with_head(
     [
         lambda z: 0.5 * (z * 40).tanh() / 0.1,
         lambda z: z[..., : CLASSES + 5][:, :][...].contiguous().to(dtype=torch.float32, device=z.device),
-        lambda z: z.view((-1, z.size(-1))).float(),
+        lambda z: z.view((-1, z.size(-1))).float().reshape(len(z), z.shape[1], -1),
     ],
     ids=["cap", "slices", "view"],
 )

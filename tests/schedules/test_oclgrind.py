@@ -24,8 +24,9 @@ def findings(tmp_path, *arguments):
     return log.read_text()
 
 
-#: One for each template: a product, a reduction and a map with sums.
+#: One for each template: a product, a reduction, a map with sums, and those that order rows.
 IN_CI = [("mul", "float16"), ("softmax_cross_entropy", "float32"), ("sigmoid_cross_entropy_with_logits", "float32")]
+IN_CI += [("linear_token_stats", "float32")]
 
 
 @pytest.mark.parametrize("choice", sweep(itertools.product(ops.catalogue(), dtypes.FLOATS), IN_CI), ids="-".join)

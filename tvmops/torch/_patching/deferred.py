@@ -232,8 +232,10 @@ class Pending(_Logits):
 
     def _reshaped(self, name: str, shape: Any) -> Any:
         shape = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-        if self._is_open() and shape and not isinstance(shape[-1], torch.dtype) and shape[-1] == self._classes:
-            return self._then(getattr(Tensor, name), shape, x=self._x.reshape(*shape[:-1], self._x.shape[-1]))
+        if self._is_open() and shape and not isinstance(shape[-1], torch.dtype):
+            *rows, last = shape
+            if last == self._classes or (last == -1 and math.prod(rows) == math.prod(self.shape[:-1])):
+                return self._then(getattr(Tensor, name), shape, x=self._x.reshape(*rows, self._x.shape[-1]))
         return self._plain(name, *shape)
 
     def view(self, *shape: Any) -> Any:
@@ -249,7 +251,7 @@ class Pending(_Logits):
             given: list[Any] = [one for one in parts if one is not ...]
             *rows, columns = given[:at] + [slice(None)] * (self.ndim - len(given)) + given[at:]
             if len(given) <= self.ndim and not (columns.start or columns.step):
-                classes = len(range(self._classes)[columns])
+                classes = len(range(self._classes)[: columns.stop])
                 return self._then(operator.getitem, index, x=self._x[tuple(rows)], classes=classes)
         if self._is_open() and isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() < self.ndim:
             return self._then(operator.getitem, index, x=self._x[index])

@@ -161,7 +161,8 @@ class HeadCall(Call):
     def gradients(self, inputs: Inputs, needs: Sequence[bool], outs: Sequence[Any] = _NEW) -> list[Result | None]:
         """Those of dx, dw and dbias that are needed. Their sums are the residuals, if there are any."""
         x, sums = inputs[0], iter(self.residuals)
-        if self.shards and needs[0]:
+        if self.shards and needs[0] and (outs[0] is not None or x.dtype != self.precision):
+            # The processes can add up only a contiguous tensor.
             sums = iter([x.framework.empty(x.shape, self.precision, x)])
         return [
             self.result(inputs, of.shape, of.dtype, out, next(sums, None)) if of is not None and needed else None
