@@ -34,7 +34,8 @@ def test_names_and_dicts_are_recorded_and_read_in_any_case(tmp_path):
     source = """
     import numpy as np, tvmops
     x, outputs = np.ones((2, 3), np.float32), ["entropy", "argmax"]
-    tvmops.linear_token_stats_grad({"entropy": x[0, :2], "log_probs": 2, "logsumexp": None}, x, x, [0, 1], outputs=outputs)
+    upstream = {"entropy": x[0, :2], "log_probs": 2, "logsumexp": None}
+    tvmops.linear_token_stats_grad(upstream, x, x, [0, 1], outputs=outputs)
     """
     python(source, TVMOPS_RECORD=(calls := tmp_path / "calls.jsonl"))
     fields, (recorded,) = json.loads(calls.read_text()), workloads.read(calls)

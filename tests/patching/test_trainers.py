@@ -1,6 +1,7 @@
 """Real trainers give the same losses and weight updates with the one line as without it."""
 
 import contextlib
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -150,6 +151,18 @@ def test_sft(usual, way):
 
     figures, tolerance = ("loss", "grad_norm", "entropy", "mean_token_accuracy"), 2e-2 if "bf16" in way else 1e-4
     assert_as_stock(make, "the head of TRL", 2 * STEPS, figures, tolerance, is_late=way == "patched late")
+
+
+def test_a_patch_from_before_trl_was_imported_says_so(usual, monkeypatch):
+    import trl
+
+    with monkeypatch.context() as earlier:
+        earlier.delitem(sys.modules, "trl")
+        patched = tvmops.torch.patch(model := tiny())
+    with patched, our_warnings() as found:
+        data = texts("prompt", "completion")
+        trl.SFTTrainer(model, trl.SFTConfig(**usual), train_dataset=data, processing_class=tokenizer()).train()
+    assert ["import trl first" in text for text in found] == [True]
 
 
 def test_dpo_with_a_reference_that_is_not_patched(usual):

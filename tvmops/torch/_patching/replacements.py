@@ -112,6 +112,11 @@ class Lease:
             own.undo.close()
 
 
+def is_leased(key: Hashable) -> bool:
+    """Whether any `Lease` has this key."""
+    return key in _by_key
+
+
 def expect_parameters(function: Any, name: str, expected: str) -> None:
     """Raise unless a library's private function is there, with just these parameters."""
     if not callable(function):

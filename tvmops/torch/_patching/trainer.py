@@ -9,7 +9,8 @@ from typing import Any
 
 from tvmops.errors import Error
 from tvmops.torch import functional
-from tvmops.torch._patching.replacements import ACTIVE, Lease, Replacement, Unsupported, expect_parameters, note
+from tvmops.torch._patching import trl
+from tvmops.torch._patching.replacements import ACTIVE, Lease, Replacement, Unsupported, expect_parameters, note, warn
 
 
 def _objection(trainer: Any, model: Any) -> str:
@@ -25,6 +26,10 @@ def _objection(trainer: Any, model: Any) -> str:
     return ""
 
 
+def _is_of_trl(kind: type) -> bool:
+    return kind.__module__.startswith("trl.")
+
+
 def _install(own: Replacement) -> None:
     try:
         trainer = importlib.import_module("transformers.trainer").Trainer
@@ -33,9 +38,13 @@ def _install(own: Replacement) -> None:
     original, token = getattr(trainer, "_clip_grad_norm", None), own.token
     expect_parameters(original, "Trainer._clip_grad_norm", "self model")
     assert original
+    late = "leaves the head of TRL, which the program has imported since; import trl first, or patch again"
+    warn_of_trl = functools.cache(lambda: warn(late))
 
     @functools.wraps(original)
     def clip(self: Any, model: Any) -> Any:
+        if token in ACTIVE and not trl.is_patched() and any(map(_is_of_trl, type(self).__mro__)):
+            warn_of_trl()
         if reason := _objection(self, model) if token in ACTIVE else "the patch is undone":
             note(token, reason)
             return original(self, model)

@@ -14,8 +14,9 @@ from torch import Tensor
 import tvmops
 from tvmops.errors import Error
 from tvmops.torch._patching.layers import is_plain
-from tvmops.torch._patching.replacements import Lease, Replacement, Unsupported, expect_parameters, note
+from tvmops.torch._patching.replacements import Lease, Replacement, Unsupported, expect_parameters, is_leased, note
 
+_SHARED = "trl.trainer.utils"
 _OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
@@ -131,10 +132,15 @@ def _install(module_name: str, name: str, ours: Callable[..., Any], own: Replace
         own.title += ", which still scores the ignored tokens in this version"
 
 
+def is_patched() -> bool:
+    """Whether a patch has replaced them, or has said why not."""
+    return is_leased(_SHARED)
+
+
 def patch() -> Iterator[Lease]:
     """Replace both."""
     for title, module, name, ours in (
-        ("the head of TRL", "trl.trainer.utils", "_ChunkedLogProbFunction", _token_stats),
+        ("the head of TRL", _SHARED, "_ChunkedLogProbFunction", _token_stats),
         ("the divergence of TRL", "trl.trainer.distillation_trainer", "ChunkedDivergenceFunction", _divergence),
     ):
         yield Lease(module, title, functools.partial(_install, module, name, ours))
