@@ -231,7 +231,7 @@ def linear_divergence_and_grad(
 
     >>> loss, (dx, dw, _) = linear_divergence_and_grad([1.0], [[0.0], [0.0]], [1.0], [[0.0], [np.log(3)]], beta=0.5)
     >>> float(loss.round(4)), dw.round(4).tolist()
-    (0.0338, [[0.0638], [-0.0638]])
+    (0.0338, [[0.0639], [-0.0639]])
     """
 
 def linear_token_stats(
