@@ -37,6 +37,11 @@ def check_classes(function: str, name: str, labels: Array, classes: int) -> None
         raise validate.bad_type(
             function, "labels", f"holds {labels.dtype}", "integers, since its shape makes it classes"
         )
+    check_class_count(function, name, classes)
+
+
+def check_class_count(function: str, name: str, classes: int) -> None:
+    """Raise if the argument `name` has more classes than a kernel can count."""
     if classes > MOST_CLASSES:
         raise validate.bad_value(function, name, f"has {classes} classes", f"at most {MOST_CLASSES:,}")
 

@@ -82,8 +82,7 @@ class HeadCall(Call):
         if len(w.shape) != 2 or w.shape[1] != x.shape[-1] or (0 not in self.rows_shape and not self.classes):
             expected = f"(classes, {x.shape[-1]}) with at least one class, as {whose}x has shape {x.shape}"
             raise validate.bad_value(name, f"{whose}w", f"has shape {w.shape}", expected)
-        if self.classes > loss.MOST_CLASSES:
-            raise validate.bad_value(name, "w", f"has {self.classes} classes", f"at most {loss.MOST_CLASSES:,}")
+        loss.check_class_count(name, "w", self.classes)
         bias = None if bias is None else matrix.beside(name, f"{whose}bias", bias, x)
         if bias is not None and bias.shape != w.shape[:1]:
             expected = f"{w.shape[:1]}, one for each class"

@@ -154,10 +154,8 @@ class _Loop:
         # As few chunks as fit, all of about one size. Without rows there is an empty one, which makes the gradients 0.
         self._end = run.greatest(rows.count, 1)
         pieces = (self._end + most - 1) // most
-        self._step, room = (self._end + pieces - 1) // pieces, run.least(rows.count, most)
-        if held:
-            # The rows of the first chunk are not multiplied again, so it takes all that fit.
-            self._step = most
+        # The rows of a held chunk are not multiplied again, so it takes all that fit.
+        self._step, room = most if held else (self._end + pieces - 1) // pieces, run.least(rows.count, most)
         self._last = (self._end - 1) // self._step * self._step
         self._buffers = held.buffers if held and self._has_first else {}
         if not self._buffers:
