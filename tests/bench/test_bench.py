@@ -114,6 +114,13 @@ def test_pytorch_makes_the_arrays_that_numpy_does(operator):
         assert [(one.shape, data.type_of(one)) for one in tensors] == [(one.shape, one.dtype.name) for one in arrays]
 
 
+@pytest.mark.parametrize("operator", ops.catalogue())
+def test_a_rehearsal_can_shrink_every_case(operator):
+    for workload in [shrunk(one) for one in suites.load(operator).benchmarks if "cuda" in one.targets]:
+        arrays = nested.listed(workload.make(data.OnHost().random, workload.shape))
+        assert max(one.size for one in arrays) <= 100_000, workload.name
+
+
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
 def test_tensors_that_differ_are_not_timed(wrong):
     field = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -102,8 +103,8 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
         yield Case((x, w, teacher_x, teacher_w), options)
 
 
-def _both_heads(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:
-    return *heads.head(random, shape, 49_152)[:2], *heads.head(random, shape, 49_152)[:2]
+def _both_heads(random: Random, shape: tuple[int, ...], classes: int) -> tuple[Values, ...]:
+    return *heads.head(random, shape, classes)[:2], *heads.head(random, shape, classes)[:2]
 
 
 def _torch_formula(torch: Any, x: Any, w: Any, teacher_x: Any, teacher_w: Any, reduction: str) -> Any:
@@ -128,7 +129,15 @@ SUITE = Suite(
     reference=_reference,
     reference_gradients=_gradients,
     benchmarks=(
-        Benchmark("divergence, 49152 classes", (512, 576), _both_heads, 1, 1.4, {"reduction": "mean"}, quick_rows=16),
+        Benchmark(
+            "divergence, 49152 classes",
+            (512, 576),
+            functools.partial(_both_heads, classes=49_152),
+            1,
+            1.4,
+            {"reduction": "mean"},
+            quick_rows=16,
+        ),
     ),
     torch_formula=_torch_formula,
     numpy_formula=_numpy_formula,
