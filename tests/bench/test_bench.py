@@ -103,9 +103,13 @@ def test_the_limit_is_the_longest_of_three_times(measured):
     assert limit(bytes_rate=1) == ("memory", 8 * 4 * 24**2)
 
 
+def shrunk_for_cuda(operator):
+    return [shrunk(one) for one in suites.load(operator).benchmarks if "cuda" in one.targets]
+
+
 @pytest.mark.parametrize("operator", ops.catalogue())
 def test_pytorch_makes_the_arrays_that_numpy_does(operator):
-    for workload in [shrunk(one) for one in suites.load(operator).benchmarks if "cuda" in one.targets]:
+    for workload in shrunk_for_cuda(operator):
         arrays, tensors = (
             nested.listed(workload.make(source.random, workload.shape))
             for source in (data.OnHost(), data.OnDevice("cpu"))
@@ -116,7 +120,7 @@ def test_pytorch_makes_the_arrays_that_numpy_does(operator):
 
 @pytest.mark.parametrize("operator", ops.catalogue())
 def test_a_rehearsal_can_shrink_every_case(operator):
-    for workload in [shrunk(one) for one in suites.load(operator).benchmarks if "cuda" in one.targets]:
+    for workload in shrunk_for_cuda(operator):
         arrays = nested.listed(workload.make(data.OnHost().random, workload.shape))
         assert max(one.size for one in arrays) <= 100_000, workload.name
 
