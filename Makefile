@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all lint bench bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning kit
+.PHONY: run test test-slow test-all lint bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -32,8 +32,8 @@ bench: .venv/ready
 bench-drop-ins bench-mul bench-own-operators bench-scaling bench-search bench-tuning: .venv/ready
 	.venv/bin/python tools/$(subst -,_,$@).py
 
-bench-heads: .venv/ready-frameworks
-	.venv/bin/python tools/bench_heads.py
+bench-detection bench-heads count-configs: .venv/ready-frameworks
+	.venv/bin/python tools/$(subst -,_,$@).py
 
 kit: .venv/ready
 	.venv/bin/python tools/kit/pack.py build/tvmops-kit.tar.xz
@@ -43,8 +43,10 @@ kit: .venv/ready
 	.venv-run/bin/python -m pip install --quiet --editable ".[toolchain]"
 	touch $@
 
+# torchvision is kept off the path: beside a CPU build of PyTorch, importing it fails, and transformers would import it.
 .venv/ready-frameworks: .venv/ready
 	.venv/bin/python -m pip install --quiet --editable ".[dev,dev-frameworks]"
+	.venv/bin/python -m pip install --quiet --upgrade --no-deps --target .venv/apart torchvision==0.28.0
 	touch $@
 
 .venv/ready: pyproject.toml

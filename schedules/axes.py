@@ -25,7 +25,7 @@ def check(step: Step) -> None:
         roots, allowed = list(step.stores.values()), step.axes[::2]
     else:
         return
-    for field in reachable(roots, stop=lambda field: not field.axes):
+    for field in reachable(roots, stop=lambda field: not field.axes or kind_of(field) == "cell"):
         if kind_of(field) in ("array", "operand") and field.axes not in ((), allowed, step.axes):
             raise BadValueError(
                 f"a compute reads {name_of(field)} over {_names(field.axes)}; "

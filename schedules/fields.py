@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from tvm import ir, tirx
 
 from tvmops.lang.field import Field, reachable
+from tvmops.lang.graph import Map
 from tvmops.lang.walk import walk
 from tvmops.schedules import tensors
 from tvmops.schedules.builder import Body, Expr
@@ -70,6 +71,27 @@ def name_of(field: Field) -> str:
     """The parameter that the field comes from."""
     assert field.source is not None
     return field.source.name
+
+
+def cell_of(field: Field) -> tuple[int, int]:
+    """The column of a cell, and the number of columns."""
+    assert field.source is not None
+    return field.source.cell
+
+
+def columns_of(store: Field) -> tuple[Field, ...]:
+    """What a `Map` writes for `store` at each position: several fields for an array of cells, and else itself."""
+    return store.inputs if kind_of(store) == "cells" else (store,)
+
+
+def computed(stores: Iterable[Field]) -> list[Field]:
+    """The `columns_of` all `stores`."""
+    return [column for store in stores for column in columns_of(store)]
+
+
+def is_read_by(step: Map, field: Field) -> bool:
+    """Whether the template of `step` has to supply `field`, and cannot compute it at an element."""
+    return field.axes != step.axes or kind_of(field) == "cell"
 
 
 def supply_uniform(kernel: Any, field: Field) -> Expr | None:

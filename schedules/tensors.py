@@ -67,6 +67,19 @@ def _entry(field: Field, entries: Any, indices: dict[Axis, Any]) -> Any:
     return tirx.if_then_else(_at(inside, indices), entries(_at(index, indices)), default)
 
 
+def _cell(field: Field, indices: dict[Axis, Any]) -> Any:
+    assert field.source
+    (operand,) = field.inputs
+    return _at(operand, indices | {operand.axes[1]: tirx.const(field.source.cell[0], "int64")})
+
+
+def _cells(field: Field, indices: dict[Axis, Any]) -> Any:
+    *others, value = (_at(column, indices) for column in field.inputs)
+    for number, other in enumerate(others):
+        value = tirx.Select(tirx.EQ(indices[field.axes[1]], tirx.const(number, "int64")), other, value)
+    return value
+
+
 def _name(field: Field) -> str:
     assert field.source
     return f"{'wants_' * (field.source.kind == 'wanted')}{field.source.name or 'input'}".replace(" ", "_")
@@ -83,7 +96,7 @@ def _tensor(field: Field) -> Any:
         entries = te.placeholder((tirx.Var(source.length, "int64"),), field.dtype, _name(field))
         element = functools.partial(_entry, field, entries)
     elif field.inputs:
-        element = functools.partial(_reduction, field)
+        element = functools.partial({"cell": _cell, "cells": _cells}.get(source.kind, _reduction), field)
     else:
         return te.placeholder(shape, field.dtype, _name(field))
     return te.compute(shape, lambda *indices: element(dict(zip(field.axes, indices, strict=True))))

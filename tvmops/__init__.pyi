@@ -12,6 +12,58 @@ from tvmops.tuning.api import tune as tune
 
 __version__: str
 
+def box_iou_loss(
+    boxes: Any,
+    targets: Any,
+    *,
+    kind: str = "giou",
+    eps: float = 1e-07,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """1 minus the ``"iou"``, ``"giou"``, ``"diou"`` or ``"ciou"`` of each box and its target, as in torchvision.
+
+    Both are ``[..., 4]``, as the corners ``x1, y1, x2, y2``. Their other axes broadcast, and are the result's.
+
+    >>> box_iou_loss([[0.0, 0, 2, 2], [3, 0, 4, 2]], [0.0, 0, 1, 2], eps=0)
+    array([0.5, 1.5])
+    """
+
+def box_iou_loss_grad(
+    grad_output: Any,
+    boxes: Any,
+    targets: Any,
+    *,
+    kind: str = "giou",
+    eps: float = 1e-07,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `box_iou_loss`: a tuple with one for each array, or None for it."""
+
+def box_iou_loss_and_grad(
+    boxes: Any,
+    targets: Any,
+    *,
+    kind: str = "giou",
+    eps: float = 1e-07,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`box_iou_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+
 def clip_by_global_norm_(
     arrays: Iterable[Any],
     max_norm: float,
@@ -29,6 +81,104 @@ def clip_by_global_norm_(
     >>> float(clip_by_global_norm_(gradients, 2.5)), gradients
     (5.0, [array([1.5, 0. ], dtype=float32), array([2.], dtype=float16)])
     """
+
+def dice_loss(
+    logits: Any,
+    labels: Any,
+    *,
+    smooth: float = 1.0,
+    squared: bool = False,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """``1 - (2Σpz + smooth) / (Σp + Σz + smooth)`` over the last axis, with ``p = σ(logits)`` and the labels z.
+
+    With `squared`, the sums below the line are of squares. The other axes broadcast, and are the result's.
+
+    >>> dice_loss([[0.0, 0.0], [50, -50]], [1, 0], smooth=0).round(4)
+    array([0.5, 0. ])
+    """
+
+def dice_loss_grad(
+    grad_output: Any,
+    logits: Any,
+    labels: Any,
+    *,
+    smooth: float = 1.0,
+    squared: bool = False,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `dice_loss`: a tuple with one for each array, or None for it."""
+
+def dice_loss_and_grad(
+    logits: Any,
+    labels: Any,
+    *,
+    smooth: float = 1.0,
+    squared: bool = False,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`dice_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+
+def distribution_focal_loss(
+    logits: Any,
+    positions: Any,
+    *,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The softmax cross-entropies of the two bins around each row's position, weighted by their nearness to it.
+
+    `logits` is ``[..., bins]``. `positions` has one value for each row, from 0 to ``bins - 1``; any other gives NaN.
+
+    >>> distribution_focal_loss(np.log([[0.5, 0.25, 0.25]]), [0.5]).round(4)
+    array([1.0397])
+    """
+
+def distribution_focal_loss_grad(
+    grad_output: Any,
+    logits: Any,
+    positions: Any,
+    *,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `distribution_focal_loss`: a tuple with one for each array, or None for it."""
+
+def distribution_focal_loss_and_grad(
+    logits: Any,
+    positions: Any,
+    *,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`distribution_focal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
 
 def global_norm(arrays: Iterable[Any], p: float = 2.0, *, target: str | None = None, out: Any = None) -> Any:
     """The p-norm of all elements of `arrays`, which may differ in shape and type.
@@ -387,6 +537,60 @@ def p_norm_grad(
     array([ 0.6, -0.8])
     """
 
+def quality_focal_loss(
+    logits: Any,
+    labels: Any,
+    quality: Any = None,
+    *,
+    beta: float = 2.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """``|z - σ(x)|^β`` times the sigmoid cross-entropy, for each element of `logits`.
+
+    `labels` are the z, and broadcast. With `quality`, both have one value for each row: z is the quality in the column
+    that the label names, and 0 elsewhere. A label that names no column is background.
+
+    >>> quality_focal_loss(np.zeros((2, 2)), [0, 2], [0.75, 0.0]).round(4)
+    array([[0.0433, 0.1733],
+           [0.1733, 0.1733]])
+    """
+
+def quality_focal_loss_grad(
+    grad_output: Any,
+    logits: Any,
+    labels: Any,
+    quality: Any = None,
+    *,
+    beta: float = 2.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `quality_focal_loss`: a tuple with one for each array, or None for it."""
+
+def quality_focal_loss_and_grad(
+    logits: Any,
+    labels: Any,
+    quality: Any = None,
+    *,
+    beta: float = 2.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`quality_focal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+
 def sigmoid_cross_entropy_with_logits(
     logits: Any,
     labels: Any,
@@ -550,6 +754,55 @@ def sigmoid_focal_loss_and_grad(
     (0.0174, array([[-0.012,  0.394]]))
     """
 
+def smooth_l1_loss(
+    x: Any,
+    y: Any,
+    *,
+    beta: float = 1.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """``d²/2β`` where ``d = |x - y|`` is below `beta`, and else ``d - β/2``. ``beta=0`` is the L1 loss.
+
+    `x` and `y` broadcast.
+
+    >>> smooth_l1_loss([0.5, -3.0], 0.0)
+    array([0.125, 2.5  ])
+    """
+
+def smooth_l1_loss_grad(
+    grad_output: Any,
+    x: Any,
+    y: Any,
+    *,
+    beta: float = 1.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `smooth_l1_loss`: a tuple with one for each array, or None for it."""
+
+def smooth_l1_loss_and_grad(
+    x: Any,
+    y: Any,
+    *,
+    beta: float = 1.0,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`smooth_l1_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+
 def softmax_cross_entropy(
     logits: Any,
     labels: Any,
@@ -692,3 +945,58 @@ def softmax_focal_loss_and_grad(
     >>> round(float(loss), 4), dlogits
     (0.6931, array([[-0.5,  0.5]]))
     """
+
+def varifocal_loss(
+    logits: Any,
+    labels: Any,
+    *,
+    alpha: float = 0.75,
+    gamma: float = 2.0,
+    iou_weighted: bool = True,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The sigmoid cross-entropy times z where the label z is above 0, and else times ``alpha·σ(x)^γ``.
+
+    Without `iou_weighted`, the first factor is 1. `logits` and `labels` broadcast.
+
+    >>> varifocal_loss([0.0, 0.0], [0.5, 0.0]).round(4)
+    array([0.3466, 0.13  ])
+    """
+
+def varifocal_loss_grad(
+    grad_output: Any,
+    logits: Any,
+    labels: Any,
+    *,
+    alpha: float = 0.75,
+    gamma: float = 2.0,
+    iou_weighted: bool = True,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradients of `varifocal_loss`: a tuple with one for each array, or None for it."""
+
+def varifocal_loss_and_grad(
+    logits: Any,
+    labels: Any,
+    *,
+    alpha: float = 0.75,
+    gamma: float = 2.0,
+    iou_weighted: bool = True,
+    sample_weight: Any = None,
+    reduction: str = "none",
+    normalizer: Any = None,
+    grad_scale: Any = 1.0,
+    needs: Sequence[bool] | None = None,
+    target: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`varifocal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""

@@ -17,12 +17,13 @@ from tvmops.lang.graph import Map, Scalars, Shortcut
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
 from tvmops.schedules.cpu import stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
+from tvmops.schedules.cpu.cells import Cells, joined
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
 from tvmops.schedules.cpu.operands import USUAL_WIDTH, Block, Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.rows import Rows, look_up
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory, memory_type, to_memory
-from tvmops.schedules.fields import RUN, kind_of, name_of
+from tvmops.schedules.fields import RUN, computed, is_read_by, kind_of, name_of
 from tvmops.schedules.planner import elements
 from tvmops.schedules.sizes import Count
 
@@ -53,15 +54,21 @@ class _Loop:
         #: The whole formula, and the one that whole vectors try first.
         self.careful = Shortcut(step.stores, self.terms, ())
         self.first = step.shortcut or self.careful
-        roots = [*self.first.stores.values(), *self.first.terms, *self.first.doubts]
-        fields = reachable([*roots, *step.stores.values(), *self.terms], stop=lambda field: field.axes != step.axes)
+        roots = [*computed(self.first.stores.values()), *self.first.terms, *self.first.doubts]
+        is_read = functools.partial(is_read_by, step)
+        fields = reachable([*roots, *computed(step.stores.values()), *self.terms], stop=is_read)
         fields = [field for field in fields if field.axes]
         whole = [field for field in fields if field.axes == step.axes]
         self.arrays = {field: f.array(name_of(field), field.dtype) for field in whole if kind_of(field) == "array"}
         self.readers = {field: Reader(f, field, capacity, self.lanes) for field in whole if kind_of(field) == "operand"}
+        read = [field for field in whole if kind_of(field) == "cell"]
+        self.cells = [
+            Cells(f, [field for field in read if field.inputs[0] is operand], capacity)
+            for operand in dict.fromkeys(field.inputs[0] for field in read)
+        ]
         partial = [field for field in fields if field.axes != step.axes]
         self.rows = Rows(f, partial, f.slot(step.axes[1].name), capacity) if partial else None
-        cuts = stages.cut(roots, lambda field: field.axes != step.axes or not field.inputs, program.knobs["map_depth"])
+        cuts = stages.cut(roots, lambda field: is_read(field) or not field.inputs, program.knobs["map_depth"])
         self.stages = [{field: f.scratch(RUN * self.lanes, memory_type(field)) for field in kept} for kept in cuts]
         self.streamed = {name: self._streams(name, field.dtype, size) for name, field in step.stores.items()}
         self.runs = [f.cell(zeros(term.dtype, self.lanes)) for term in self.terms]
@@ -94,6 +101,8 @@ class _Loop:
         streams = list(blocks.values())
         if self.rows:
             blocks |= self.rows.block(start, count)
+        for cells in self.cells:
+            blocks |= cells.block(start, count)
         whole = f.let(count - remainder(count, lanes))
         with f.loop(0, count, RUN * lanes) as run:
             done = f.cell(run)
@@ -141,6 +150,8 @@ class _Loop:
         def supply(field: Field) -> Expr | None:
             if field in blocks:
                 return from_memory(blocks[field].load(at, self.lanes, count), field)
+            if kind_of(field) == "cells":
+                return self.f.let(joined([values[column] for column in field.inputs]))
             return look_up(self.f, field, values, self.lanes) if kind_of(field) == "table" else None
 
         values = self.f.vectors(self.lanes, supply)
@@ -154,7 +165,12 @@ class _Loop:
                 value = tirx.Select(first_lanes(count, lanes), value, zeros(term.dtype, lanes))
             # Scaled down, a run cannot overflow where its mean is finite.
             run.set(tirx.op.fma(value, spread(tirx.const(1 / RUN, term.dtype), lanes), run.value))
-        f.store_results(form.stores, values, start + at, count, self.streamed if count is None else None)
+        plain = {name: field for name, field in form.stores.items() if kind_of(field) != "cells"}
+        f.store_results(plain, values, start + at, count, self.streamed if count is None else None)
+        for name, field in form.stores.items():
+            if name not in plain:
+                width = len(field.inputs)
+                f.store_results({name: field}, values, (start + at) * width, None if count is None else count * width)
         return values
 
     def _clear_runs(self) -> None:
@@ -187,15 +203,20 @@ def _read_total(totals: Count, number: int, f: Kernel) -> Expr:
 def kernel(program: Program, step: Map, size: Count, length: int, partials: Count | None = None) -> Kernel:
     """The kernel whose tasks each take `length` elements, and leave their sums at `partials` in the workspace."""
     f, block = program.kernel("map"), program.knobs["map_block"]
+
+    def leave_sums(sums: list[Expr]) -> None:
+        for number, total in enumerate(sums):
+            assert partials
+            f.workspace(partials, "float64").store(f.task * len(sums) + number, total)
+
     if step.only_if is not None:
         with f.when(tirx.Not(f.uniform(step.only_if))):
+            leave_sums([zeros("float64", 1) for _ in step.sums])
             f.leave()
     loop, end = _Loop(f, step, f.slot(size)), f.let(least((f.task + 1) * length, f.slot(size)))
     with f.loop(f.task * length, end, block) as start:
         loop.block(start, f.let(least(block, end - start)))
-    for number, total in enumerate(loop.totals):
-        assert partials
-        f.workspace(partials, "float64").store(f.task * len(step.sums) + number, f.fold(total.value, tirx.Add))
+    leave_sums([f.fold(total.value, tirx.Add) for total in loop.totals])
     return f
 
 

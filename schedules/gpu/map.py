@@ -14,7 +14,7 @@ from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
 from tvmops.lang.graph import Axes, Map, Scalars
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient
-from tvmops.schedules.fields import RUN, Values, kind_of, name_of
+from tvmops.schedules.fields import RUN, Values, cell_of, computed, is_read_by, kind_of, name_of
 from tvmops.schedules.gpu import collective
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
@@ -77,13 +77,43 @@ class _Rows:
         return found
 
 
+def _fields(step: Map) -> list[Field]:
+    """Those with axes, as far as the ones that the template supplies."""
+    roots = [*computed(step.stores.values()), *(total.inputs[0] for total in step.sums)]
+    return [field for field in reachable(roots, stop=functools.partial(is_read_by, step)) if field.axes]
+
+
+def _has_cells(step: Map) -> bool:
+    return any(kind_of(field) in ("cell", "cells") for field in (*_fields(step), *step.stores.values()))
+
+
+def _lanes(program: Program, step: Map) -> int:
+    """The positions that a thread takes at a time. A row of cells is a vector already."""
+    return 1 if _has_cells(step) else program.lanes
+
+
+class _RowOfCells:
+    """The fields of a `Map` at one row."""
+
+    def __init__(self, f: Kernel, step: Map) -> None:
+        self._f, self._read = f, [field for field in _fields(step) if kind_of(field) in ("cell", "operand")]
+        operands = dict.fromkeys((*field.inputs, field)[0] for field in self._read)
+        self._readers = {operand: Reader(f, operand) for operand in operands}
+
+    def at(self, position: Expr, count: Expr) -> list[Values]:
+        known = {}
+        for field in self._read:
+            column, width = cell_of(field) if field.inputs else (0, 1)
+            known[field] = self._readers[(*field.inputs, field)[0]].at(position * width + column)
+        return [self._f.values(known.get)]
+
+
 class _Elements:
     """The fields of a `Map` at the positions of one vector."""
 
     def __init__(self, f: Kernel, step: Map) -> None:
         self._f, self._lanes = f, f.program.lanes
-        roots = [*step.stores.values(), *(total.inputs[0] for total in step.sums)]
-        fields = [field for field in reachable(roots, stop=lambda field: field.axes != step.axes) if field.axes]
+        fields = _fields(step)
         self._arrays = {
             field: f.array(name_of(field), field.dtype)
             for field in fields
@@ -141,8 +171,8 @@ def _read_total(tasks: Count, totals: Count, number: int, f: Kernel) -> Expr:
 
 def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr) -> list[Cell]:
     """The loop of one of several blocks. It gives this thread's sums."""
-    lanes = f.program.lanes
-    math, fields, terms = f.arithmetic, _Elements(f, step), [total.inputs[0] for total in step.sums]
+    lanes, fields = _lanes(f.program, step), _RowOfCells(f, step) if _has_cells(step) else _Elements(f, step)
+    math, terms = f.arithmetic, [total.inputs[0] for total in step.sums]
     totals, stride = [f.zero("float64") for _ in terms], f.let(blocks * (f.threads * lanes))
     end = size if step.only_if is None else pick(f.uniform(step.only_if), size, 0)
     with f.loop((block * f.threads + wide(f.thread)) * lanes, end, stride * (RUN // lanes)) as start:
@@ -163,7 +193,7 @@ def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr) -> list[C
 
 def schedule(program: Program, step: Map) -> None:
     """Add the launches of `step`."""
-    knob, lanes = program.knobs, program.lanes
+    knob, lanes = program.knobs, _lanes(program, step)
     size = program.derive("size", elements(step.axes))
     blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
     tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))

@@ -15,7 +15,7 @@ from tvmops.formats.plan import Launch, Plan
 from tvmops.lang.field import Axis, Field
 from tvmops.lang.graph import Graph, Limits
 from tvmops.schedules.builder import Expr, least
-from tvmops.schedules.fields import Values, name_of, supply_uniform
+from tvmops.schedules.fields import Values, columns_of, name_of, supply_uniform
 from tvmops.schedules.gpu.arithmetic import Arithmetic
 from tvmops.schedules.gpu.builder import POINTER, Function, Memory, small, wide
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
@@ -132,9 +132,11 @@ class Kernel(Function):
         self, stores: dict[str, Field], lanes: list[Values], at: Expr, count: Expr, stride: Expr = 1
     ) -> None:
         """Write each field at successive positions of its array parameter, unless the caller does not want it."""
-        for name, values in {name: [lane[field] for lane in lanes] for name, field in stores.items()}.items():
+        found = {name: [lane[one] for lane in lanes for one in columns_of(field)] for name, field in stores.items()}
+        for name, values in found.items():
+            width = len(values) // len(lanes)
             with self.when(self.wanted(name)):
-                self.array(name, stores[name].dtype).write(at, values, count, stride)
+                self.array(name, stores[name].dtype).write(at * width, values, count * width, stride)
 
     def finish(self) -> Any:
         """The TIR function."""

@@ -42,7 +42,8 @@ def uses(form: Form) -> dict[str, Use]:
             assert isinstance(step, Map | Reduce)
             for name, field in step.stores.items():
                 is_whole = isinstance(step, Map) or step.axes[1] in field.axes
-                stores[name] = field, tuple(axis.name for axis in step.axes[:: 1 if is_whole else 2]), False
+                axes = field.axes if kind_of(field) == "cells" else step.axes[:: 1 if is_whole else 2]
+                stores[name] = field, tuple(axis.name for axis in axes), False
             roots += [one for one in (*step.sums, step.only_if) if one is not None] if isinstance(step, Map) else ()
     found = {}
     for field in reachable([*roots, *(field for field, _, _ in stores.values())]):

@@ -112,7 +112,8 @@ def on_torch(problem: Problem, device: str = "cpu") -> dict[str, Contender]:
 
     functions = {OURS: problem.operator.functions[0], "eager": formula}
     if drop_in:
-        functions = {OURS: getattr(functional, drop_in.name), "eager": drop_in.peer(torch)}
+        ours = drop_in.ours() if drop_in.ours else getattr(functional, drop_in.name)
+        functions = {OURS: ours, "eager": drop_in.peer(torch)}
     if not drop_in or drop_in.is_compiled:
         torch.compiler.reset()
         functions["compile"] = torch.compile(functions["eager"], dynamic=False)

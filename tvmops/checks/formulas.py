@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tvmops import dtypes
+from tvmops import dtypes, ops
 from tvmops.checks import formula_peer
 from tvmops.checks.suite import Benchmark, Case, Exact, Random, Suite, Values, real, stored
 from tvmops.errors import BadValueError
@@ -20,7 +22,7 @@ from tvmops.lang.formula import Formula
 from tvmops.lang.primitives import ROUNDING, SUM_BOUNDS
 from tvmops.lang.values import Extent, Value, ordered, where
 from tvmops.ops.families import formula_shapes
-from tvmops.ops.families.definition import Definition
+from tvmops.ops.families.definition import Choice, Definition
 
 #: The rows and their length in the cases. They reach the loops for short and long rows, and those that cut a row.
 _SHAPES = (((37,), 91), ((3, 5), 7), ((2,), 70_001), ((301,), 3), ((259,), 300))
@@ -143,8 +145,8 @@ def _labels(formula: Formula) -> set[int]:
 
 def _drawn(definition: Definition, formula: Formula, random: Any, at: int, shape: tuple[int, ...], length: int) -> Any:
     """Values for an array, in float32 or as integers."""
-    given = definition.outline.ranges.get(definition.names[at])
-    if given is None and at in _labels(formula):
+    given: Any = definition.outline.ranges.get(definition.names[at])
+    if at in _labels(formula) and not isinstance(given, range):
         given = range(length)
     if isinstance(given, range):
         return given.start + given.step * random.integers(0, len(given), shape)
@@ -156,21 +158,23 @@ def _drawn(definition: Definition, formula: Formula, random: Any, at: int, shape
 
 
 def _arrays(
-    definition: Definition,
-    formula: Formula,
-    random: Any,
-    lead: tuple[int, ...],
-    length: int,
-    shared: Sequence[int] = (),
+    definition: Definition, choice: Choice, random: Any, lead: tuple[int, ...], length: int, shared: Sequence[int] = ()
 ) -> list[Any]:
     """One for each parameter. Those in the `shared` positions are the same in every row."""
-    found, length = list[Any](), max(length, formula.fewest_columns.get(None, 0))
+    found, formula = list[Any](), definition.formulas()[choice]
+    fixed = [formula.widths[at] for at in formula.whole_rows if at in formula.widths]
+    length = fixed[0] if fixed else max(length, formula.fewest_columns.get(None, 0))
     for at, extent in enumerate(formula.arrays):
-        is_scalar = extent is not definition.outline.extents[at]
+        is_scalar = choice[at] is not definition.outline.extents[at]
         last = () if extent is Extent.PER_ROW else (formula.fewest_columns.get(at, length),)
         shape = () if is_scalar else (*(() if at in shared else lead), *last)
         found.append(None if extent is None else _drawn(definition, formula, random, at, shape, length))
     return found
+
+
+def _another(definition: Definition, name: str, value: float) -> float:
+    low, high = definition.outline.ranges.get(name, (-math.inf, math.inf))
+    return float(np.clip(0.75 * value or 0.25, low, high))
 
 
 def _cases(definition: Definition, random: Random, dtype: str) -> Iterator[Case]:
@@ -179,7 +183,7 @@ def _cases(definition: Definition, random: Random, dtype: str) -> Iterator[Case]
         later = [at for at, extent in enumerate(formula.arrays) if extent is not None][1:]
         for number, (lead, length) in enumerate((*_SHAPES, _SHAPES[0], *_SHAPES[:1] * bool(later))):
             shared = later if number in (1, 4) else [first] if number > len(_SHAPES) else []
-            arrays = _arrays(definition, formula, random, lead, length, shared)
+            arrays = _arrays(definition, choice, random, lead, length, shared)
             # Integers come as floats in some cases, and so have a gradient.
             types = [
                 dtype
@@ -193,7 +197,7 @@ def _cases(definition: Definition, random: Random, dtype: str) -> Iterator[Case]
             options = dict(definition.examples[choice])
             if number in (1, 3):
                 # A gradient that forgets an option is often right for its default.
-                options |= {name: 0.75 * options[name] or 0.25 for name in formula.numbers}
+                options |= {name: _another(definition, name, options[name]) for name in formula.numbers}
             if number == len(_SHAPES):
                 options["needs"] = tuple(at == first for at in range(len(arrays)))
             if definition.outline.is_loss:
@@ -264,7 +268,7 @@ def suite_of(definition: Definition) -> Suite:
     options = definition.examples[choice] | ({"reduction": "mean"} if outline.is_loss else {})
 
     def make(random: Random, shape: tuple[int, ...]) -> tuple[Any, ...]:
-        return tuple(_arrays(definition, formula, random, shape[:1], shape[1]))
+        return tuple(_arrays(definition, choice, random, shape[:1], shape[1]))
 
     shape = _BENCHMARK if formula.whole_rows else (_BENCHMARK[0] * 64, max(formula.fewest_columns.values(), default=1))
     in_torch = formula_peer.in_torch(formula)
@@ -285,3 +289,8 @@ def suite_of(definition: Definition) -> Suite:
         ),
         sample=functools.partial(_sample, definition),
     )
+
+
+def built_in(name: str, *benchmarks: Benchmark, **changes: Any) -> Suite:
+    """The suite of a built-in formula, with benchmarks of its own and any other `changes`."""
+    return dataclasses.replace(suite_of(ops.catalogue()[name].definition), benchmarks=benchmarks, **changes)

@@ -80,6 +80,8 @@ class DropIn(NamedTuple):
     arrange: Callable[..., Sequence[Any]] = lambda _, *tensors: tensors
     #: Whether the peer is also timed under ``torch.compile``.
     is_compiled: bool = True
+    #: Gives our side, where that is no such function.
+    ours: Callable[[], Callable[..., Any]] | None = None
 
 
 @dataclass(frozen=True)

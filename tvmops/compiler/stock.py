@@ -35,12 +35,16 @@ def expressions(step: Step) -> Expressions:
     stores = {step.name: step.store} if isinstance(step, Matmul) else step.stores
     # Each output needs a tensor of its own, over all the axes that it is stored with.
     outputs = [
-        (name, Field(field.dtype, step.axes if isinstance(step, Map) else field.axes, "same", (field,)))
+        (
+            name,
+            Field(field.dtype, max(field.axes, step.axes if isinstance(step, Map) else (), key=len), "same", (field,)),
+        )
         for name, field in stores.items()
     ]
     outputs += [("", total) for total in (step.sums if isinstance(step, Map) else ())]
     fields = reachable(field for _, field in outputs)
-    inputs = [one for one in fields if one.source and one.source.kind not in ("index", "sum", "max", "product")]
+    made = ("index", "sum", "max", "product", "cell", "cells")
+    inputs = [one for one in fields if one.source and one.source.kind not in made]
     return Expressions(inputs, outputs)
 
 

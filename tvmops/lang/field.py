@@ -26,7 +26,8 @@ class Axis:
 class Source:
     """Where the elements of a field come from, when they are not an elementwise function of its inputs."""
 
-    #: "scalar", "wanted", "array", "operand", "index", "table", "column", or a reduction: "sum", "max" or "product".
+    #: "scalar", "wanted", "array", "operand", "index", "table", "column", "cell", "cells", or a reduction:
+    #: "sum", "max" or "product".
     kind: str
     name: str = ""
     #: For a reduction: the results that are needed. A schedule may leave the others undefined.
@@ -36,6 +37,8 @@ class Source:
     default: float = 0
     #: For an array of numbers: their float type, which tells the two half types apart.
     holds: str = ""
+    #: For a cell: its column, and the number of columns.
+    cell: tuple[int, int] = (0, 0)
 
 
 def _binary(operation: str, swap: bool = False) -> Callable[[Field, Value], Field]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tvmops.lang import functions
 from tvmops.lang.derivatives import LENGTH, Gradient, derive, is_linear
+from tvmops.lang.folding import with_known
 from tvmops.lang.values import REDUCTIONS, Extent, Value, number, ordered, rewritten, where
 
 #: Of the hash. Bundles store both.
 _VERSION = 1
+#: The most columns that a loop over rows takes apart itself.
+_MOST_CELLS = 8
 
 
 def array(position: int, extent: Extent) -> Value:
@@ -42,12 +45,15 @@ class Formula:
     written: Value
     #: For each array, as the user wrote it in terms of `upstream`. Without it the gradients are derived.
     manual: tuple[Value | None, ...] | None = None
+    #: By position: the arrays that have a fixed number of columns.
+    widths: dict[int, int] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
         """It covers the operations as they were traced, and no rewriting of them."""
         keys = [None if one is None else one.key.hex() for one in (self.written, *(self.manual or ()))]
-        text = " ".join(map(str, [int(self.is_rowwise), *(one and int(one) for one in self.arrays), *keys]))
+        parts = [int(self.is_rowwise), *(one and int(one) for one in self.arrays), *keys, *sorted(self.widths.items())]
+        text = " ".join(map(str, parts))
         return f"formula {_VERSION} {hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
     @property
@@ -107,6 +113,30 @@ class Formula:
             for value in ordered([one])
         )
 
+    @functools.cached_property
+    def exponents(self) -> list[str]:
+        """The options that something with axes is raised to."""
+        powers = (v for v in self._as_written if v.operation == "**" and v.extent is not Extent.SINGLE)
+        return sorted({v.arguments[1].constant for v in powers if v.arguments[1].operation == "number"})
+
+    @functools.cached_property
+    def with_squares(self) -> Formula:
+        """The formula for when all its `exponents` are 2, which takes no logarithm for them."""
+
+        def known(leaf: Value) -> float | None:
+            return 2 if leaf.operation == "number" and leaf.constant in self.exponents else None
+
+        manual = self.manual and tuple(None if one is None else with_known(one, known) for one in self.manual)
+        return replace(self, written=with_known(self.written, known), manual=manual)
+
+    @functools.cached_property
+    def is_of_cells(self) -> bool:
+        """Whether it reads nothing along a row but the columns of narrow arrays of a fixed width, as for boxes."""
+        found = ordered(one for one in (self.result, *self.gradients) if one is not None)
+        is_plain = self.extent is Extent.PER_ROW and not any(value.operation in REDUCTIONS for value in found)
+        are_narrow = all(0 < self.widths.get(at, 0) <= _MOST_CELLS for at in self.by_columns)
+        return is_plain and are_narrow and bool(self.by_columns) and not self.whole_rows
+
     def _expanded(self, value: Value) -> Value:
         if value.operation not in ("logsumexp", "take", "pick"):
             return value
@@ -150,7 +180,16 @@ class Formula:
         if self.manual is None:
             return self.derived(upstream)
 
+        def silenced(value: Value) -> Value:
+            """An element without weight adds nothing to a sum of shares of the upstream gradient, even if NaN."""
+            if value.operation not in ("sum", "mean") or not is_linear(terms := value.arguments[0], self.upstream):
+                return value
+            inner = (one for one in ordered([terms]) if one.operation in REDUCTIONS)
+            is_own = not any(leaf.operation == "upstream" for leaf in ordered(inner))
+            return Value(value.operation, (Gradient(terms, upstream.conditions).applied(),)) if is_own else value
+
         def of(position: int, written: Value) -> Value:
+            written = rewritten(written, silenced) if self.extent is Extent.ELEMENT else written
             gradient = rewritten(written, lambda v: upstream.value if v.operation == "upstream" else self._expanded(v))
             if position in self.by_columns:
                 own = Value("column", constant=position, extent=Extent.ELEMENT)

@@ -128,3 +128,26 @@ def column() -> Value:
     """The index along the row, exactly."""
     values.require_rows("lang.column")
     return Value("column", extent=Extent.ELEMENT)
+
+
+def _declaring(name: str, x: Like) -> tuple[values.Tracing, int]:
+    """The formula that is being run, and the position of its argument `x`."""
+    values.require_rows(name)
+    if not (isinstance(x, Value) and x.operation == "array" and (traced := values.tracing.get())):
+        raise FormulaError(f"{name} takes one of the formula's arrays as it came; call it before any arithmetic")
+    return traced, x.constant
+
+
+def columns(x: Value, count: int) -> tuple[Value, ...]:
+    """Each column of the argument `x`, exactly. A call must give it `count` of them."""
+    traced, position = _declaring("lang.columns", x)
+    if type(count) is not int or count < 1 or traced.widths.setdefault(position, count) != count:
+        raise FormulaError(f"lang.columns is asked for {count!r:.40} columns; give an array one positive integer")
+    return tuple(x[column] for column in range(count))
+
+
+def per_row(x: Value) -> Value:
+    """The argument `x` exactly, as if it were annotated `PerRow`. Unlike that, it may depend on the other arguments."""
+    traced, position = _declaring("lang.per_row", x)
+    traced.per_row.add(position)
+    return Value("array", constant=position, extent=Extent.PER_ROW)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -34,7 +35,7 @@ class Graph:
     def __init__(self, spec: KernelSpec) -> None:
         self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
         #: Whether a step may end the call with a status. Reading one back would stall a device.
-        self.can_refuse = spec.target == "llvm"
+        self.can_refuse = self.is_for_cpu = spec.target == "llvm"
         self.temporaries: dict[str, Field] = {}
 
     def axes(self, names: str) -> Axes:
@@ -102,6 +103,16 @@ def position(axis: Axis) -> Field:
     return placeholder((axis,), "int32", Source("index"))
 
 
+def cell(operand: Field, column: int, width: int) -> Field:
+    """For a `Map` over rows: one column of an operand that has `width` of them."""
+    return Field(operand.dtype, operand.axes[:1], "", (operand,), Source("cell", cell=(column, width)))
+
+
+def cells(columns: Sequence[Field], axis: Axis) -> Field:
+    """For a `Map` over rows to store: the array that has these `columns` along `axis`."""
+    return Field(columns[0].dtype, (*columns[0].axes, axis), "", tuple(columns), Source("cells"))
+
+
 def _reduce(source: Source, dtype: str, inputs: tuple[Field, ...], over: Axes) -> Field:
     axes = tuple(dict.fromkeys(axis for value in inputs for axis in value.axes if axis not in over))
     return Field(dtype, axes, "", inputs, source)
@@ -144,7 +155,7 @@ class Map:
     #: Where this is 0 the step is skipped, and its sums are 0.
     when: Size = 1
     flush_subnormals: bool = False
-    #: For a step without sums: where this is false, it writes nothing.
+    #: Where this is false, it writes nothing, and its sums are 0.
     only_if: Field | None = None
     #: A schedule may try this first.
     shortcut: Shortcut | None = None

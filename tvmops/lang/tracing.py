@@ -14,7 +14,7 @@ from typing import Any
 from tvmops.errors import FormulaError, also
 from tvmops.lang import values
 from tvmops.lang.formula import Formula, array
-from tvmops.lang.values import REDUCTIONS, Extent, Value, ordered
+from tvmops.lang.values import REDUCTIONS, Extent, Tracing, Value, ordered
 
 #: In a formula, and again in its manual gradient: in all, and in a chain where each needs the one before.
 MOST_REDUCTIONS, MOST_IN_A_CHAIN = 32, 6
@@ -54,8 +54,8 @@ def _advised(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" + advice * bool(has_axis)
 
 
-def _run(name: str, function: Callable[..., Any], is_rowwise: bool, /, *arguments: Any, **options: Any) -> Any:
-    token = values.tracing.set(values.Tracing(is_rowwise))
+def _run(name: str, function: Callable[..., Any], traced: Tracing, /, *arguments: Any, **options: Any) -> Any:
+    token = values.tracing.set(traced)
     try:
         return function(*arguments, **options)
     except Exception as error:
@@ -108,15 +108,18 @@ def trace(
     """The formula of `function` and of its manual `gradient`, for these arrays and options."""
     arguments = [None if extent is None else array(position, extent) for position, extent in enumerate(arrays)]
     numbers = tuple(key for key, value in options.items() if value is NUMBER)
-    options = {**options, **{key: Value("number", constant=key) for key in numbers}}
-    result = _run(name, function, is_rowwise, *arguments, **options)
+    seen, traced = {**options, **{key: Value("number", constant=key) for key in numbers}}, Tracing(is_rowwise)
+    result = _run(name, function, traced, *arguments, **seen)
+    if any(arrays[at] is not Extent.PER_ROW for at in traced.per_row):
+        declared = [Extent.PER_ROW if at in traced.per_row else extent for at, extent in enumerate(arrays)]
+        return trace(name, function, gradient, is_rowwise, declared, options)
     result = _returned(name, function, result, "one value that is computed from the arguments")
     _check_reductions(name, function, [result])
-    formula = Formula(is_rowwise, tuple(arrays), numbers, result)
+    formula = Formula(is_rowwise, tuple(arrays), numbers, result, widths=traced.widths)
     if gradient is None:
         return formula
 
-    given = _run(name, gradient, is_rowwise, formula.upstream, *arguments, **options)
+    given = _run(name, gradient, Tracing(is_rowwise, widths=traced.widths), formula.upstream, *arguments, **seen)
     given = tuple(given) if isinstance(given, tuple | list) else (given,)
     expected = f"a value or None for each of the {len(arrays)} arrays"
     if len(given) != len(arrays) or all(one is None for one in given):
@@ -130,4 +133,4 @@ def trace(
         message = "it returns a row for an argument with one value for each row; return its lang.sum"
         raise mistake(name, gradient, message, is_return=True)
     _check_reductions(name, gradient, [one for one in manual if one is not None])
-    return Formula(is_rowwise, tuple(arrays), numbers, result, manual)
+    return Formula(is_rowwise, tuple(arrays), numbers, result, manual, traced.widths)

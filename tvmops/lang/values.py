@@ -7,7 +7,7 @@ import hashlib
 import numbers
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -32,6 +32,7 @@ _SYNONYMS = {
 _FUNCTIONS = (
     *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "softplus", "tanh", "erf", "atan", "sign"),
     *("minimum", "maximum", "where", "stop_gradient", "sum", "mean", "max", "logsumexp", "take", "column"),
+    *("columns", "per_row"),
 )
 
 
@@ -49,6 +50,9 @@ class Tracing:
 
     is_rowwise: bool
     operations: int = 0
+    #: By position: the arrays that it has declared to have one value for each row, or a fixed number of columns.
+    per_row: set[int] = field(default_factory=set)
+    widths: dict[int, int] = field(default_factory=dict)
 
 
 tracing: ContextVar[Tracing | None] = ContextVar("tracing", default=None)
@@ -149,7 +153,7 @@ class Value:
         "use a constant, or an option that is a str or a bool"
     )
     __iter__ = _refusing(
-        "a row cannot be unpacked or looped over; write x[0], x[1], ... or lang.sum(x) and lang.max(x)"
+        "a row cannot be unpacked or looped over; write x[0], or a, b = lang.columns(x, 2), or lang.sum(x)"
     )
     __len__ = _refusing("a row has no len() until the kernel runs; write lang.sum(1)")
     __setitem__ = _refusing("a row cannot be assigned to; write lang.where(lang.column() == k, new, x)")

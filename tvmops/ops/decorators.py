@@ -66,6 +66,17 @@ def _is_range(given: Any) -> bool:
     return is_pair and -1e38 < given[0] <= given[1] < 1e38
 
 
+def _is_allowed(default: Any, given: Any) -> bool:
+    """Whether `given` is an option's words, or its least and greatest number, and takes in its default."""
+    if not isinstance(given, tuple | list):
+        return False
+    if all(isinstance(one, str) for one in given):
+        return default in given
+    is_pair = len(given) == 2 and all(isinstance(one, numbers.Real) for one in given) and given[0] <= given[1]
+    is_number = isinstance(default, numbers.Real) and not isinstance(default, bool)
+    return is_pair and (default in (None, Parameter.empty) or (is_number and given[0] <= default <= given[1]))
+
+
 def _outline(formula: Callable[..., Any], is_rowwise: bool, is_loss: bool, ranges: Mapping[str, Range]) -> Outline:
     name, parameters = formula.__name__, list(inspect.signature(formula).parameters.values())
     arrays = [one for one in parameters if one.kind is not Parameter.KEYWORD_ONLY]
@@ -76,8 +87,11 @@ def _outline(formula: Callable[..., Any], is_rowwise: bool, is_loss: bool, range
         faults.append(f"it takes {len(arrays)} arrays and {len(options)} options; expected {expected}")
     if {"target", "target_"} <= {one.name for one in parameters}:
         faults.append("parameters are named target and target_, which is how the first is listed; choose another name")
+    defaults = {one.name: one.default for one in options}
     for key, given in ranges.items():
-        if key not in names or not _is_range(given):
+        if key in defaults and not _is_allowed(defaults[key], given):
+            faults.append(f"ranges has {key!r}: {given!r:.40}; expected (low, high) or words, with the default in them")
+        elif key not in defaults and (key not in names or not _is_range(given)):
             faults.append(
                 f"ranges has {key!r:.40}: {given!r:.40}; expected an array's name, with (low, high) or a range"
             )
@@ -112,7 +126,7 @@ def _define(formula: Callable[..., Any], is_rowwise: bool, is_loss: bool, ranges
     def check(gradient: Callable[..., Any] | None = None) -> None:
         """Report a mistake now. Python's own errors wait for a call, as a helper may not be defined yet."""
         try:
-            if all(one.default is not one.empty for one in outline.options):
+            if not outline.is_built_in and all(one.default is not one.empty for one in outline.options):
                 trace(definition.usual, gradient)
         except FormulaError as error:
             if error.__cause__ is None or isinstance(error.__cause__, Error):
@@ -169,7 +183,8 @@ def elementwise(formula: Any = None, /, *, loss: bool = False, ranges: Mapping[s
     """Make an operator of a formula for one element. Its positional parameters are arrays, which broadcast.
 
     `loss` adds ``reduction``, ``normalizer``, ``sample_weight`` and ``and_grad``. `ranges` tells ``verify``, ``bench``
-    and ``tune`` what to draw for an array: ``(low, high)``, or a ``range`` of integers.
+    and ``tune`` what to draw for an array: ``(low, high)``, or a ``range`` of integers. For an option it is what a call
+    may give: ``(low, high)``, or a tuple of words.
 
     >>> from tvmops import lang
     >>> @elementwise

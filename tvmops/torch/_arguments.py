@@ -35,7 +35,7 @@ def as_float(function: str, name: str, value: Any) -> float:
         raise refusal(function, name, f"is {value!r:.40}", "a number") from None
 
 
-def deprecated(message: str, depth: int) -> None:
+def warn_caller(message: str, depth: int) -> None:
     """Warn the caller `depth` frames above the function that calls this. A traced call is silent, to stay one graph."""
     if not torch.compiler.is_compiling():
         warnings.warn(message, stacklevel=depth + 2)
@@ -50,7 +50,7 @@ def old_reduction(reduction: str, size_average: bool | None = None, reduce: bool
         reduction = (
             "none" if not (reduce is None or reduce) else "mean" if size_average is None or size_average else "sum"
         )
-    deprecated(f"{spelling} deprecated; use reduction={reduction!r}", 3)
+    warn_caller(f"{spelling} deprecated; use reduction={reduction!r}", 3)
     return reduction
 
 

@@ -116,6 +116,10 @@ def _of_override(reduction_override: Any) -> Classes:
         yield AssertionError
 
 
+def of_mmdet(reduction_override: Any, **_: Any) -> Classes:
+    return _of_override(reduction_override)
+
+
 def of_mmdet_focal(pred: Tensor, target: Tensor, weight: Tensor | None, reduction_override: Any, **_: Any) -> Classes:
     yield from _of_override(reduction_override)
     if pred.dim() == target.dim():

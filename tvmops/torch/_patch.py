@@ -33,16 +33,19 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        lines = [f"  {line}" for lease in self._leases for line in lease.replacement.report()]
+        replaced = [lease.replacement for lease in self._leases]
+        lines = [f"  {line}" for one in replaced if not one.is_idle for line in one.report()]
+        if idle := [one.title for one in replaced if one.is_idle]:
+            lines.append(f"  replaced, and not used so far: {', '.join(idle)}")
         return "\n".join([f"tvmops patch{', undone' * self._is_undone}:", *(lines or ["  nothing to replace"])])
 
 
 def patch(*models: torch.nn.Module, keep_logits: bool = False, linear: bool = False) -> Patch:
-    """Make `models`, and those of transformers and TRL that the program has imported, run on tvmops.
+    """Make `models`, and those of transformers, TRL, torchvision and mmdetection that are imported, run on tvmops.
 
-    While a language model trains with labels, its loss is computed without the logits, which `keep_logits` brings back.
-    With `linear`, its half-type ``nn.Linear`` layers on a CPU use our matrix product. A call that is not supported goes
-    to the original, and one warning says why.
+    A detector gets our losses. While a language model trains with labels, its loss is computed without the logits,
+    which `keep_logits` brings back. With `linear`, the models' half-type ``nn.Linear`` layers on a CPU use our matrix
+    product. A call that is not supported goes to the original, and one warning says why.
 
     >>> layer = torch.nn.Linear(3, 2, dtype=torch.bfloat16)
     >>> with patch(layer, linear=True) as patched:

@@ -57,11 +57,12 @@ def dense_loss(
     logits: Tensor,
     labels: Tensor,
     sample_weight: Tensor | None = None,
+    follows_labels: bool = True,
     **options: Any,
 ) -> Tensor:
-    """A sigmoid `loss` of dense labels. Unreduced, it has their memory order. Reduced, it reads logits in place."""
+    """A `loss` of dense labels. Unreduced, it lies in memory as they or the logits do. Reduced, it reads in place."""
     is_reduced = options["reduction"] != "none"
-    guide = logits if is_reduced else labels
+    guide = labels if follows_labels and not is_reduced else logits
     if not guide.is_contiguous() and labels.shape == logits.shape:
         pos_weight = options.get("pos_weight")
         # A weight that does not fit is left as it is, for the operator to name its shape.

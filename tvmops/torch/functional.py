@@ -17,7 +17,7 @@ from tvmops.arrays import validate
 from tvmops.errors import NotFiniteError, also
 from tvmops.ops.linear import linear as _linear
 from tvmops.torch import _errors
-from tvmops.torch._arguments import as_float, check_binary, deprecated, number, old_reduction, softmax_labels
+from tvmops.torch._arguments import as_float, check_binary, number, old_reduction, softmax_labels, warn_caller
 from tvmops.torch._errors import with_original_errors
 from tvmops.torch._strides import dense_loss, memory_order, restored
 from tvmops.torch._types import HALVES, as_type, loss_type, promoted, widened
@@ -26,9 +26,11 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "clip_grad_norm_",
     "cross_entropy",
+    "l1_loss",
     "linear",
     "linear_cross_entropy",
     "normalize",
+    "smooth_l1_loss",
     "vector_norm",
 ]
 
@@ -100,6 +102,60 @@ def cross_entropy(
     return loss if is_plain else as_type(loss, dtype)
 
 
+def _distance(input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, beta: float) -> Tensor:
+    if target.shape != input.shape:
+        shapes = f"input {tuple(input.shape)} and target {tuple(target.shape)}"
+        warn_caller(f"{shapes} have different shapes, and are broadcast", 3)
+    dtype, normalizer = promoted(input.dtype, target.dtype), None
+    if weight is not None:
+        if weight.shape != input.shape:
+            raise validate.bad_value("l1_loss", "weight", f"has shape {tuple(weight.shape)}", "that of input")
+        dtype = promoted(dtype, weight.dtype)
+        normalizer = weight.sum(dtype=promoted(dtype, torch.float32)) if reduction == "mean" else None
+    dtype = loss_type(input, dtype)
+    loss = dense_loss(
+        tvmops.smooth_l1_loss,
+        widened(input, dtype, reduction) if input.is_floating_point() else input.to(dtype),
+        target,
+        weight,
+        follows_labels=False,
+        beta=beta,
+        reduction=reduction,
+        normalizer=normalizer,
+    )
+    return as_type(loss, dtype)
+
+
+@with_original_errors()
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    """``torch.nn.functional.l1_loss``. With a `weight`, the mean divides by its sum."""
+    if size_average is not None or reduce is not None or reduction == "elementwise_mean":
+        reduction = old_reduction(reduction, size_average, reduce)
+    return _distance(input, target, weight, reduction, 0.0)
+
+
+@with_original_errors()
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    """``torch.nn.functional.smooth_l1_loss``."""
+    if size_average is not None or reduce is not None or reduction == "elementwise_mean":
+        reduction = old_reduction(reduction, size_average, reduce)
+    return _distance(input, target, None, reduction, number(beta))
+
+
 @with_original_errors()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``. The bias is one value for each output, or one for all."""
@@ -162,7 +218,7 @@ def _copied(function: str, result: Tensor, out: Tensor, depth: int) -> Tensor:
     if out.shape != result.shape:
         if out.numel():
             change = f"from {tuple(out.shape)} to {tuple(result.shape)}"
-            deprecated(f"{function}: out was resized {change}, which is deprecated", depth)
+            warn_caller(f"{function}: out was resized {change}, which is deprecated", depth)
         out.resize_(result.shape).as_strided_(result.shape, result.stride())
     return out.copy_(result)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeAlias
@@ -29,8 +31,9 @@ from tvmops.tracing.functions import OPERATORS, Arguments, Function, Operator, R
 
 #: What chooses a kernel: the extent of each array or None, and then each option or `NUMBER`.
 Choice: TypeAlias = tuple[Any, ...]
-#: The values that checks draw for an array: real numbers between two, or the integers of a range.
-Range: TypeAlias = tuple[float, float] | range
+#: The values that checks draw for an array, or that an option may have: real numbers between two, the integers of a
+#: range, or some words.
+Range: TypeAlias = tuple[float, float] | range | tuple[str, ...]
 
 
 class Outline(NamedTuple):
@@ -65,6 +68,16 @@ def _option(function: str, name: str, value: Any) -> Any:
     return value if isinstance(value, numbers.Real) and value != value else validate.number(function, name, value)
 
 
+def _check_of(option: Parameter, outline: Outline) -> declaration.Check:
+    allowed: Any = outline.ranges.get(option.name)
+    if allowed is None:
+        return validate.flag if outline.is_built_in and isinstance(option.default, bool) else _option
+    if isinstance(allowed[0], str):
+        return functools.partial(validate.choice, choices=allowed)
+    low, high = max(allowed[0], -sys.float_info.max), min(allowed[1], sys.float_info.max)
+    return lambda function, name, value: validate.number(function, name, _option(function, name, value), low, high)
+
+
 def _chosen(value: Any) -> Any:
     return value if value is None or isinstance(value, str | bool) else NUMBER
 
@@ -95,7 +108,7 @@ class Definition:
         for one in outline.options:
             role = Role.OPTION if isinstance(one.default, str | bool) else Role.NUMBER
             text = type(one.default).__name__ if role is Role.OPTION else "float" if _chosen(one.default) else "Any"
-            declared.append(Declared(one.replace(annotation=text), Takes(role, _option)))
+            declared.append(Declared(one.replace(annotation=text), Takes(role, _check_of(one, outline))))
         docs = {
             "": outline.doc,
             "_grad": f"The gradients of `{outline.name}`: a tuple with one for each array, or None for it.",
@@ -169,7 +182,7 @@ class Definition:
         kernels.prepared.clear()
 
     def formulas(self) -> dict[Choice, Formula]:
-        """That of the default options first, then with each bool flipped, and with any others that have been used."""
+        """That of the default options first, then with each other bool or listed word, and any that have been used."""
         needs_options = any(one.default is one.empty for one in self.outline.options)
         with contextlib.suppress(Error) if needs_options or self._kernels else contextlib.nullcontext():
             self._traced(self.usual)
@@ -177,11 +190,11 @@ class Definition:
             defaults = {one.name: None if one.default is None else 1.0 for one in self.outline.arrays}
             if any(value is not None for value in defaults.values()):
                 self._traced(self._choice(defaults | self._defaults))
-        for name in (name for name, value in self._defaults.items() if isinstance(value, bool)):
-            with contextlib.suppress(Error):
-                self._traced(
-                    self._choice(dict.fromkeys(self.names, 1.0) | self._defaults | {name: not self._defaults[name]})
-                )
+        for name, default in self._defaults.items():
+            words = self.outline.ranges.get(name, ()) if isinstance(default, str) else ()
+            for value in [not default] if isinstance(default, bool) else words:
+                with contextlib.suppress(Error):
+                    self._traced(self._choice(dict.fromkeys(self.names, 1.0) | self._defaults | {name: value}))
         return {choice: self._kernels[choice].formula for choice in sorted(self._kernels, key=self.usual.__ne__)}
 
     def entries(self) -> Sequence[Entry]:

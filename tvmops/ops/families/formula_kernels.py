@@ -16,16 +16,16 @@ from tvmops.ops.families.early import rescaling
 _LONGEST_SYMBOL = 48
 
 
+def _plain(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "_", text).strip("_")
+
+
 def symbol(text: str) -> str:
     """A user's name for C, and for the names of kernels and files: with ASCII letters, digits and _ alone."""
-    plain = re.sub(r"[^A-Za-z0-9_]+", "_", text)
-    if plain == text and len(text) <= _LONGEST_SYMBOL:
+    if not re.search(r"[^A-Za-z0-9_]", text) and len(text) <= _LONGEST_SYMBOL:
         return text
-    return (
-        f"{plain.strip('_')[:_LONGEST_SYMBOL]}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}".lstrip(
-            "_"
-        )
-    )
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    return f"{_plain(text)[:_LONGEST_SYMBOL]}_{digest[:8]}".lstrip("_")
 
 
 def variant(needs: Sequence[object]) -> str:
@@ -71,6 +71,10 @@ class Kernels:
         gradients += [Param(f"fold_{slots.arrays[at]}", Kind.INTEGER) for at in self.folded]
         first = [at == self.has_gradient.index(True) for at in range(len(arrays))]
         variants = tuple(dict.fromkeys(map(variant, (first, self.has_gradient))))
+        fixed: dict[str, tuple[tuple[float, float], ...]] = {
+            f"width_{slots.arrays[at]}" if at in self.widths else "length": ((count, count),)
+            for at, count in formula.widths.items()
+        }
 
         def domain(_: str, chosen: str) -> Domain:
             left_out = [one for one, digit in zip(slots.arrays, chosen, strict=True) if digit == "0" and one in present]
@@ -79,14 +83,14 @@ class Kernels:
                 *(f"{form}_{one}" for one in left_out for form in ("d", "wide")),
                 *(f"fold_{slots.arrays[at]}" for at in self.folded),
             ]
-            return dict.fromkeys(zeros, ((0, 0),))
+            return fixed | dict.fromkeys(zeros, ((0, 0),))
 
         def entry(step: str, *last: Param) -> Entry:
             compute = functools.partial(formula_steps.steps, formula, slots, is_loss, step)
-            named = step if options == "{}" else f"{step}_{symbol(options)}"
+            named = step if options == "{}" else f"{step}_{_plain(options) if is_built_in else symbol(options)}"
             stamp = "" if is_built_in else f"{formula.digest} {options}"
             if step == "forward":
-                return Entry(operator, named, (*given, *last), compute, formula=stamp)
+                return Entry(operator, named, (*given, *last), compute, domain=lambda *_: fixed, formula=stamp)
             return Entry(
                 operator,
                 named,

@@ -70,6 +70,8 @@ def of(function: str, names: Sequence[str], formula: Formula, shapes: Sequence[S
         return Shapes(shape, [shape] * len(shapes), (math.prod(shape),))
     is_row = [extent is Extent.ELEMENT for extent in formula.arrays]
     widths = sorted(formula.by_columns)
+    for at in (at for at, count in formula.widths.items() if shapes[at][-1:] != (count,)):
+        raise validate.bad_value(function, names[at], f"has shape {shapes[at]}", f"a last axis of {formula.widths[at]}")
     for at in [at for at in widths if not shapes[at]] if any(shapes) else [at for at, row in enumerate(is_row) if row]:
         raise validate.bad_value(function, names[at], "has no axes", "a last axis, which is the row")
     whole = [(names[at], shapes[at], shapes[at][-1:]) for at in formula.whole_rows or widths[:1]]

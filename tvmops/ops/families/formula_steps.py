@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tvmops import dtypes
 from tvmops.lang import values
 from tvmops.lang.derivatives import Gradient
 from tvmops.lang.field import Field, reachable, where
+from tvmops.lang.folding import with_known
 from tvmops.lang.formula import Formula, is_outside_row
-from tvmops.lang.graph import Axes, Graph, Map, Reduce, Scalars, Step, position, total
+from tvmops.lang.graph import Axes, Graph, Map, Reduce, Scalars, Step, cell, cells, position, total
 from tvmops.lang.lowering import Lowering
 from tvmops.lang.storage import encode
 from tvmops.lang.values import CONDITIONS, Extent, Value, ordered
@@ -30,17 +33,21 @@ def may_fold(formula: Formula) -> list[int]:
     return formula.whole_rows[1:] if formula.is_rowwise else []
 
 
+def _in_column(column: int, width: int, leaf: Value) -> float | None:
+    return {"column": column, "length": width}.get(leaf.operation)
+
+
 class _Kernel:
     def __init__(self, formula: Formula, slots: Slots, graph: Graph, upstream: str) -> None:
         self.formula, self.slots, self.graph, self._upstream = formula, slots, graph, upstream
         self.axes = graph.axes("rows length" if formula.is_rowwise else "size")
         self.lower = Lowering(graph, self.axes, self._leaf)
-        self.divisor = graph.operand("normalizer", (), "float64")
         #: The main step's stores, and for each array that is read by columns those of a step before it.
         self.stores: dict[str, Field] = {}
         self._cells: dict[int, dict[str, Field]] = {}
         self._own_axes = {at: (self.axes[0], *graph.axes(f"width_{slots.arrays[at]}")) for at in formula.by_columns}
         self._later: list[Step] = []
+        self._sums: tuple[Field, ...] = ()
         self._folds: dict[str, str] = {}
         self._operand = functools.cache(graph.operand)
 
@@ -58,7 +65,7 @@ class _Kernel:
         if operation == "weight":
             return graph.operand("sample_weight", self.over(value.extent))
         if operation == "reciprocal":
-            return reciprocal(graph, self.divisor)
+            return reciprocal(graph, graph.operand("normalizer", (), "float64"))
         if operation in ("column", "length"):
             axes = self._own_axes.get(value.constant, self.axes)
             if operation == "length":
@@ -68,6 +75,9 @@ class _Kernel:
 
     def _cell(self, at: int, column: int) -> Field:
         axes, real, name = self._own_axes[at], self.graph.precision, f"cell {at} {column}"
+        if self.formula.is_of_cells:
+            width = self.formula.widths[at]
+            return cell(self._operand(f"in_{self.slots.arrays[at]}", axes), column % width, width)
         index = self.graph.integer(axes[1].name).astype("int32") + column if column < 0 else column
         taken = where(position(axes[1]).equals(index).over(axes), self._operand(f"in_{self.slots.arrays[at]}", axes), 0)
         self._cells.setdefault(at, {})[name] = total(taken, axes[1:]).astype(real)
@@ -79,12 +89,22 @@ class _Kernel:
         wide = {f"wide_{name}": gradient} if self.graph.dtype in dtypes.HALVES else {}
         return {f"d_{name}": self.graph.result(gradient), **wide}
 
+    def _add_cells(self, at: int, gradient: Value) -> None:
+        width, (rows, along), columns = self.formula.widths[at], self._own_axes[at], []
+        for column in range(width):
+            own = with_known(gradient, functools.partial(_in_column, column, width))
+            columns.append(self._gradient_stores(at, self.lower(own).over((rows,))))
+        self.stores |= {name: cells([column[name] for column in columns], along) for name in columns[0]}
+
     def add_gradient(self, at: int, gradient: Value) -> None:
         if at not in self._own_axes:
             stores = self._gradient_stores(at, self.lower(gradient).over(self.over(self.formula.arrays[at])))
             self.stores |= stores
             if at in may_fold(self.formula):
                 self._folds[list(stores)[-1]] = f"fold_{self.slots.arrays[at]}"
+            return
+        if self.formula.is_of_cells:
+            self._add_cells(at, gradient)
             return
         # The array has its own width, so a later step spreads the rows' values over its columns.
         axes, kept = self._own_axes[at], {}
@@ -96,22 +116,44 @@ class _Kernel:
         lower = Lowering(self.graph, axes, lambda value: kept[value.key] if value.key in kept else self._leaf(value))
         self._later.append(Map(axes, self._gradient_stores(at, lower(gradient).over(axes)), flush_subnormals=True))
 
-    def steps(self, sums: tuple[Field, ...] = ()) -> list[Step]:
-        if not self.formula.is_rowwise:
-            return [Map(self.axes, self.stores, sums, flush_subnormals=True)]
+    @property
+    def _is_flat(self) -> bool:
+        """Whether one loop over the elements can write all stores, with no regard for where a row ends."""
+        return not (self._folds or self._reduces) and all(field.axes == self.axes for field in self.stores.values())
+
+    @property
+    def _reduces(self) -> bool:
+        return any(field.source and field.source.kind in ("sum", "max") for field in reachable(self.stores.values()))
+
+    def add_loss(self, terms: Field) -> Field:
+        """The sum of all `terms`, which `steps` then takes."""
+        graph, rows = self.graph, self.axes[:1]
+        if self._is_flat or (terms.axes == rows and not self._reduces):
+            self._sums = (total(terms),)
+            return self._sums[0]
+        by_row = terms if terms.axes == rows else total(terms, self.axes[1:], graph.wanted("reduced"))
+        self.stores["row loss"] = by_row.astype(graph.precision)
+        summed = total(graph.temporary("row loss", rows, graph.precision))
+        self._later.append(Map(rows, sums=(summed,), when="reduced"))
+        return summed
+
+    def steps(self) -> list[Step]:
         first = [Reduce(self._own_axes[at], stores) for at, stores in self._cells.items()]
-        reduces = any(field.source and field.inputs for field in reachable(self.stores.values()))
-        along = {name: field for name, field in self.stores.items() if reduces or field.axes == self.axes}
+        if self._is_flat:
+            return [*first, Map(self.axes, self.stores, self._sums, flush_subnormals=True), *self._later]
+        along = {name: field for name, field in self.stores.items() if self._reduces or field.axes == self.axes}
         by_row = {name: field for name, field in self.stores.items() if name not in along}
         main = (
             [Reduce(self.axes, along, True, self._folds)] * bool(along),
-            [Map(self.axes[:1], by_row, flush_subnormals=True)] * bool(by_row),
+            [Map(self.axes[:1], by_row, self._sums, flush_subnormals=True)] * bool(by_row),
         )
         return [*first, *main[0], *main[1], *self._later]
 
 
-def steps(formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph) -> list[Step]:
-    """The compute of the entry `step`: "forward", "gradient" or "both". The variant has a 1 for each gradient."""
+def _main_steps(
+    formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph
+) -> tuple[list[Step], list[Field]]:
+    """All but a loss's last division, and the sum that it divides."""
     kernel = _Kernel(formula, slots, graph, "grad_output" if step == "gradient" else "grad_scale")
     axes, upstream = kernel.over(formula.extent), Gradient(formula.upstream)
     weight, factor = Value("weight", extent=formula.extent), Value("reciprocal")
@@ -123,21 +165,30 @@ def steps(formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph
             if needed == "1" and gradient is not None:
                 kernel.add_gradient(at, gradient)
     if step == "gradient":
-        return kernel.steps()
+        return kernel.steps(), []
     if not is_loss:
         kernel.stores["result"] = graph.result(kernel.lower(formula.result).over(axes))
-        return kernel.steps()
-
+        return kernel.steps(), []
     weighted = values.where(counts, weight * formula.result, 0)
     kernel.stores["losses"] = graph.result(kernel.lower(weighted * factor).over(axes))
-    terms, last = kernel.lower(weighted).over(axes), list[Step]()
-    if formula.is_rowwise:
-        by_row = total(terms, axes[1:], graph.wanted("reduced")).astype(graph.precision) if axes[1:] else terms
-        kernel.stores["row loss"], terms = by_row, graph.temporary("row loss", axes[:1], graph.precision)
-    summed = total(terms)
-    last += [Map(axes[:1], sums=(summed,), when="reduced")] * formula.is_rowwise
-    reduced = where(kernel.divisor.equals(0), 0, summed / kernel.divisor).astype(graph.precision)
-    return [*kernel.steps((summed,)), *last, Scalars({"reduced": reduced})]
+    summed = kernel.add_loss(kernel.lower(weighted).over(axes))
+    return kernel.steps(), [summed]
+
+
+def steps(formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph) -> list[Step]:
+    """The compute of the entry `step`: "forward", "gradient" or "both". The variant has a 1 for each gradient."""
+    found, sums = _main_steps(formula, slots, is_loss, step, graph)
+    # A power costs a CPU as much as the rest of a focal loss, and is nearly always a square: that gets its own loop.
+    if formula.exponents and graph.is_for_cpu and len(found) == 1 and isinstance(general := found[0], Map):
+        (squared,), further = _main_steps(formula.with_squares, slots, is_loss, step, graph)
+        tests = (graph.number(f"option_{slots.numbers[name]}").equals(2) for name in formula.exponents)
+        are_squares = functools.reduce(operator.and_, tests)
+        assert isinstance(squared, Map)
+        found, sums = [replace(squared, only_if=are_squares), replace(general, only_if=~are_squares)], sums + further
+    if not sums:
+        return found
+    divisor, summed = graph.operand("normalizer", (), "float64"), functools.reduce(operator.add, sums)
+    return [*found, Scalars({"reduced": where(divisor.equals(0), 0, summed / divisor).astype(graph.precision)})]
 
 
 def sums(graph: Graph) -> list[Step]:

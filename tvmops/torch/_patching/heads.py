@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tvmops.torch._patching import layers
+from tvmops.torch._patching import detr, layers
 from tvmops.torch._patching.deferred import Run
 from tvmops.torch._patching.replacements import ACTIVE, Lease, Replacement, Unsupported, note
 
@@ -143,7 +143,7 @@ def patch(module: nn.Module, keep_logits: bool, is_expected: bool) -> Iterator[L
     models = list(dict.fromkeys(_outermost(module, kind)))
     if is_expected and not models:
         yield Lease(weakref.ref(module), f"the head of {type(module).__name__}", _refuse)
-    for model in models:
+    for model in (model for model in models if not detr.is_detector(model)):
         owner = next(one for one in type(model).__mro__ if "forward" in vars(one))
         yield Lease(owner, "", functools.partial(_wrap_class, owner))
         yield Lease(

@@ -34,8 +34,10 @@ def _times(count: int) -> str:
 class Replacement:
     """One thing that is replaced, for as long as it has a lease."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, is_minor: bool) -> None:
         self.title, self.token = title, uuid.uuid4().hex
+        #: Whether it is one of many, of which a program uses few. Until it runs, it has no line of its own in a report.
+        self.is_minor = is_minor
         #: What puts the original back.
         self.undo = contextlib.ExitStack()
         #: Why it could not be put in place, if so.
@@ -60,6 +62,10 @@ class Replacement:
     def _count(self, reason: str) -> str:
         graphs = self.graphs[reason]
         return _times(self.calls[reason]) + f", and in {graphs} compiled graph{'s' * (graphs != 1)}" * bool(graphs)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_minor and not (self.refusal or self.calls or self.graphs)
 
     def report(self) -> Iterator[str]:
         if self.refusal:
@@ -89,9 +95,16 @@ def note(token: str, reason: str = "") -> None:
 class Lease:
     """Keeps the replacement of `key` in place. `install` puts it there for the first lease, or raises `Unsupported`."""
 
-    def __init__(self, key: Hashable, title: str, install: Callable[[Replacement], None], keeps: bool = False) -> None:
+    def __init__(
+        self,
+        key: Hashable,
+        title: str,
+        install: Callable[[Replacement], None],
+        keeps: bool = False,
+        is_minor: bool = False,
+    ) -> None:
         self._key, self._keeps = key, keeps
-        self.replacement = own = _by_key.get(key) or Replacement(title)
+        self.replacement = own = _by_key.get(key) or Replacement(title, is_minor)
         if key not in _by_key:
             try:
                 with own.undo:
