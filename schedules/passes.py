@@ -9,6 +9,9 @@ from tvmops.lang.graph import Reduce
 from tvmops.schedules.fields import COMBINE, kind_of
 from tvmops.schedules.sizes import Count
 
+#: The operations from which loading a field is quicker than computing it, and how many such fields the cache holds.
+_COSTLY, _MOST_KEPT = 14, 2
+
 
 class Pass(NamedTuple):
     """One visit of every element: for reductions that do not depend on each other, or last for the stores."""
@@ -21,6 +24,8 @@ class Pass(NamedTuple):
     leaves: list[Field]
     #: What it reads that has one value for each result.
     given: list[Field]
+    #: All of those, and all that it computes from them, in order.
+    fields: dict[Field, None]
 
 
 def _pass(step: Reduce, reductions: tuple[Field, ...], stores: dict[str, Field], needed: Field | None) -> Pass:
@@ -28,7 +33,14 @@ def _pass(step: Reduce, reductions: tuple[Field, ...], stores: dict[str, Field],
     roots = [*(reduction.inputs[0] for reduction in reductions), *stores.values()]
     fields = [field for field in reachable(roots, stop=lambda field: along not in field.axes) if field.axes]
     leaves = [field for field in fields if along in field.axes and field.source]
-    return Pass(reductions, stores, needed, leaves, [field for field in fields if along not in field.axes])
+    return Pass(
+        reductions,
+        stores,
+        needed,
+        leaves,
+        [field for field in fields if along not in field.axes],
+        dict.fromkeys(fields),
+    )
 
 
 def of(step: Reduce) -> list[Pass]:
@@ -47,6 +59,23 @@ def of(step: Reduce) -> list[Pass]:
     found = [_pass(step, tuple(groups[key]), {}, key[1]) for key in sorted(groups, key=lambda key: key[0])]
     stores = {name: field for name, field in step.stores.items() if step.axes[1] in field.axes}
     return [*found, _pass(step, (), stores, None)] if stores else found
+
+
+def _operations(step: Reduce, root: Field) -> int:
+    """How many `root` takes at each element."""
+    found = reachable([root], stop=lambda field: field.axes != step.axes)
+    return sum(field.axes == step.axes and not field.source for field in found)
+
+
+def worth_keeping(step: Reduce, every: list[Pass]) -> list[Field]:
+    """The few costly fields, such as a sigmoid, that later passes would compute as the first has."""
+    if len(every) < 2 or every[0].needed is not None:
+        return []
+    first = [field for field in every[0].fields if field.axes == step.axes and field.dtype != "bool"]
+    further = {field for work in every[1:] for field in work.fields} - set(every[0].fields)
+    read = {given for field in further for given in field.inputs}
+    found = [field for field in first if field in read and _operations(step, field) >= _COSTLY]
+    return found if len(found) <= _MOST_KEPT else []
 
 
 def extents(step: Reduce) -> tuple[Count, ...]:

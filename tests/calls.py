@@ -11,6 +11,15 @@ from tvmops.checks.suite import Case, stored
 from tvmops.nested import listed
 
 OPERATORS = ops.catalogue()
+#: The operators that are declared as a user's are.
+FORMULAS = [name for name, operator in OPERATORS.items() if operator.definition]
+#: Formulas share all their code but the mathematics. So CI's longer checks take one for each loop pattern.
+CHECKED_IN_CI = [
+    *(name for name in OPERATORS if name not in FORMULAS),
+    "box_iou_loss",
+    "dice_loss",
+    "quality_focal_loss",
+]
 HEADS = ("linear_cross_entropy", "linear_token_stats", "linear_divergence")
 STATS = ("log_probs", "entropy", "logsumexp", "argmax", "mean_logits", "log_sum_sq_probs")
 
@@ -48,6 +57,24 @@ def bits(results):
     return [values.tobytes() for values in listed(results) if values is not None]
 
 
+def _of_detectors(random, x, z, weights, dtype, rare):
+    (rows, columns), p = x.shape, stored(0.1 + 0.8 * z, dtype)
+    boxes = [stored(random.random((rows, 4)) + np.array([0, 0, 1, 1]), dtype) for _ in range(2)]
+    scored = random.integers(0, columns + 1, rows), random.random(rows, np.float32)
+    by_row, dense = {"sample_weight": weights(rows)}, {"sample_weight": weights(rows, 1), "reduction": "mean"}
+    yield "smooth_l1_loss", Case((x, z), dense)
+    yield "squared_error", Case((x, z), {})
+    for kind in ("giou", "iou", "diou", "ciou")[: 4 if rare else 1]:
+        yield "box_iou_loss", Case(tuple(boxes), {"kind": kind, **by_row})
+        yield "mmdet_box_loss", Case(tuple(boxes), {"kind": kind, "reduction": "sum"})
+    for flag in (True, False)[: 1 + rare]:
+        yield "dice_loss", Case((x, z), {"squared": not flag, **by_row})
+        yield "mmdet_dice_loss", Case((p, z), {"activate": flag, "reduction": "sum"})
+        yield "varifocal_loss", Case((x, z), {"iou_weighted": flag, "gamma": 2 if flag else 1.5})
+        yield "quality_focal_loss", Case((x, *(scored if flag else [z])), dense)
+        yield "probability_focal_loss", Case((p, *(scored if flag else [z])), dense)
+
+
 def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
     """Pairs of an operator and a `Case`. With the `rare` ones they reach every kernel, and else a few of each."""
     turn = rows + columns
@@ -77,6 +104,8 @@ def cases(random, rows, columns, dtype="float32", rare=False, weight_type=None):
         yield "linear_cross_entropy", Case((*layer, labels), head)
         yield "linear_token_stats", Case((*layer, labels), {"outputs": STATS, "ignore_index": 1})
         yield "linear_divergence", Case((*layer, *teacher), {"return_entropy": True, **reduction})
+        yield "distribution_focal_loss", Case((x, z[:, 0] * (columns - 1)), {"sample_weight": weights(rows), **reduced})
+    yield from _of_detectors(random, x, z, weights, dtype, rare)
     yield "label_smooth", Case((x, weights(columns)), {})
     yield "mul", Case((x, values(columns, other)), {})
     yield "mul", Case((values(other, rows).T, values(columns, other).T), {})
@@ -138,7 +167,7 @@ def _result_shape(operator, case):
         return len(x), len(rest[0])
     if options.get("reduction", "none") != "none" or (operator == "p_norm" and options["axis"] is None):
         return ()
-    if operator.startswith(("softmax", "linear", "p_norm")):
+    if operator.startswith(("softmax", "linear", "p_norm", "box", "dice", "distribution", "mmdet")):
         return tuple(np.delete(x.shape, options.get("axis", -1)))
     return x.shape
 

@@ -12,10 +12,14 @@ import torch
 import torch.nn.functional as F
 
 import tvmops
+from calls import FORMULAS, OPERATORS
 from helpers import ROOT, assert_close, require_module, require_opencl
 
+#: Those of a formula all have one docstring, which the manual shows at work.
+COMPANIONS = [function.__name__ for name in FORMULAS for function in OPERATORS[name].functions[1:]]
 
-@pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name not in ("Error", "lang")])
+
+@pytest.mark.parametrize("name", [name for name in tvmops.__all__ if name not in ("Error", "lang", *COMPANIONS)])
 def test_docstring_example(name):
     (example,) = doctest.DocTestFinder().find(getattr(tvmops, name), extraglobs={"np": np})
     failed, attempted = doctest.DocTestRunner().run(example)
@@ -28,6 +32,7 @@ def test_docstring_example(name):
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("operators", "own-operators", "accuracy", "migration", "frameworks", "gpu")),
+        "docs/detectors.md",
     ],
 )
 def test_manual_examples(page):

@@ -65,12 +65,10 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_public_names_are_the_operators():
-    functions = {function.__name__ for operator in ops.catalogue().values() for function in operator.functions}
-    assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions} - {
-        # These serve the drop-in.
-        "linear",
-        "linear_grad",
-    }
+    for_drop_ins = {"linear", "mmdet_box_loss", "mmdet_dice_loss", "probability_focal_loss", "squared_error"}
+    public = [operator for name, operator in ops.catalogue().items() if name not in for_drop_ins]
+    functions = {function.__name__ for operator in public for function in operator.functions}
+    assert set(tvmops.__all__) == {"Error", "elementwise", "rowwise", "lang", "load_bundle", "tune", *functions}
 
 
 def test_the_stub_is_current():

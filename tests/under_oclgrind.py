@@ -10,7 +10,7 @@ import numpy as np
 
 import libraries
 import tvmops
-from calls import HEADS, STATS
+from calls import FORMULAS, HEADS, STATS, cases, mapped
 from helpers import loading, normal
 from tvmops import dtypes, ops
 from tvmops.checks import accuracy
@@ -112,7 +112,14 @@ def lists():
         yield ([values(43, 13), values(1)],), {"p": p}
 
 
+def formulas():
+    for name, (arguments, options) in cases(random, 21, 13, dtype, rare=True):
+        if name == operator:
+            yield mapped(library.put, arguments), mapped(library.put, options)
+
+
 CALLS = {
+    **dict.fromkeys(FORMULAS, formulas),
     "clip_by_global_norm_": lists,
     "global_norm": lists,
     "label_smooth": smoothings,
@@ -163,6 +170,10 @@ with loading(knobs):
             )
         for both in companions[1:]:
             both(*arguments, **options)
+        if operator in FORMULAS:
+            first = (True, *[False] * (len(ops.catalogue()[operator].differentiable) - 1))
+            function.grad(result, *arguments, **options, needs=first)
+            function.and_grad(*arguments, **options, needs=first)
     for case in cases_for_autograd():
         list(accuracy.through_autograd(operator, case, dtype, random, "opencl"))
     library.queue.finish()

@@ -6,6 +6,7 @@ from tvmops.ops import linear as _linear  # noqa: F401
 from tvmops.ops import mmdet_box_loss as _mmdet_box_loss  # noqa: F401
 from tvmops.ops import mmdet_dice_loss as _mmdet_dice_loss  # noqa: F401
 from tvmops.ops import probability_focal_loss as _probability_focal_loss  # noqa: F401
+from tvmops.ops import squared_error as _squared_error  # noqa: F401
 from tvmops.ops.box_iou_loss import box_iou_loss
 from tvmops.ops.clip_by_global_norm_ import clip_by_global_norm_
 from tvmops.ops.decorators import elementwise, rowwise

@@ -24,7 +24,7 @@ from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.operands import Reader
 from tvmops.schedules.cpu.program import Kernel, Program
 from tvmops.schedules.cpu.sweeps import Sweep, extents
-from tvmops.schedules.cpu.tiles import LONGEST_STAGED, Tile, TileReader
+from tvmops.schedules.cpu.tiles import LONGEST_STAGED, SHORT, Tile, TileReader
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
 from tvmops.schedules.fields import COMBINE, kind_of, name_of
 from tvmops.schedules.passes import Pass
@@ -96,6 +96,8 @@ class _Template:
         self.program, self.step, self.cuts = program, step, cuts or _cut(program, step, bool(self.operands))
         self.capacity = program.knobs["reduce_tile"]
         self.passes = passes.of(step)
+        # Only a tile that has operands is sure to fit the scratch memory.
+        self.kept = passes.worth_keeping(step, self.passes) if self.operands else []
         self.results = program.derive("results", elements(step.axes[::2]))
         size = (self.cuts.chunks > 1).pick(self.cuts.chunks * self.results * 8, 0)
         self.partials = {field: program.reserve(size) for work in self.passes for field in work.reductions}
@@ -105,6 +107,7 @@ class _Template:
         f, cuts = self.program.kernel(role), self.cuts
         private = {field: f.scratch(self.capacity, field.dtype) for field in self.partials}
         self._staged = {field: TileReader(f, field) for field in self.operands}
+        self._kept = {field: f.scratch(LONGEST_STAGED, field.dtype) for field in self.kept}
         outer, length, inner = extents(f, self.step.axes)
         number = f.let(remainder(f.task, f.slot(cuts.tiles)))
         chunk = f.let(quotient(f.task, f.slot(cuts.tiles)) if chunked else 0)
@@ -171,7 +174,15 @@ class _Template:
                 for field, memory in given.items():
                     memory.store(at, to_memory(values[field]))
             looks_ahead = any(work is other for other in [one for one in self.passes if one.needed is None][1:2])
-            Sweep(f, self.step, work, tile, given, found, operands, looks_ahead).write()
+            sweep = Sweep(f, self.step, work, tile, given, found, operands, looks_ahead)
+            if work is self.passes[0]:
+                sweep.keeps = self._kept
+            elif kept := {field: memory for field, memory in self._kept.items() if field in work.fields}:
+                # The first pass has left nothing if it was a launch of its own, or took many short rows at once.
+                with f.when(tirx.Or(is_chunk, length <= SHORT)):
+                    sweep.fill(kept)
+                sweep.kept = kept
+            sweep.write()
             for field, memory in found.items():
                 partial = totals[field].from_element(tile.chunk * f.slot(self.results))
                 with f.when(is_chunk), f.loop(0, count, lanes) as at:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
@@ -63,6 +63,9 @@ class Sweep:
         self.arrays |= {field: operand.memory for field, operand in self.operands.items()}
         self.columns = {field: self._column_or_default(field) for field in work.leaves if kind_of(field) == "column"}
         self.next_tile = f.let(tile.outers * tile.rows) if looks_ahead else None
+        #: Fields with a place for each element of the tile: those that it leaves there, and those that it finds there.
+        self.keeps: dict[Field, Memory] = {}
+        self.kept: dict[Field, Memory] = {}
 
     def _column_or_default(self, field: Field) -> Block:
         f, address, default = self.f, self.f.slot(name_of(field)), self.f.scratch(self.wide, field.dtype)
@@ -95,6 +98,8 @@ class Sweep:
         def supply(field: Field) -> Expr | None:
             if field in self.arrays:
                 return element(self.arrays[field])
+            if field in self.kept:
+                return element(self.kept[field])
             if field in self.columns:
                 column = self.columns[field]
                 return column.load(row, lanes, self.length - row) if along else spread(column.load(row, 1), lanes)
@@ -150,6 +155,8 @@ class Sweep:
     ) -> None:
         """Write a vector of the tile's row `result`."""
         f, position = self.f, self.tile.first_element + at
+        for field, memory in self.keeps.items():
+            memory.store(at, values[field], count)
         foldable = {name: values[field] for name, field in self.stores.items() if name in self.folds}
         plain = {name: field for name, field in self.stores.items() if name not in foldable}
         f.store_results(plain, values, position, count, streamed)
@@ -179,13 +186,31 @@ class Sweep:
             self._store(values, result, at, stop - at)
         return runs
 
-    def _along(self) -> None:
-        f, lanes, wide, rows = self.f, self.lanes, self.wide, self.tile.rows
+    @contextlib.contextmanager
+    def _each_row(self) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over the tile's rows. It gives the number of each, and where it starts."""
         flat = dict(self.arrays)
-        with f.loop(0, self.tile.outers) as result:
-            origin = f.let(result * self.length)
+        with self.f.loop(0, self.tile.outers) as result:
+            origin = self.f.let(result * self.length)
             for field, operand in self.operands.items():
                 self.arrays[field] = operand.memory.from_element(result * operand.pitch - origin)
+            yield result, origin
+        self.arrays = flat
+
+    def fill(self, kept: dict[Field, Memory]) -> None:
+        """Emit a loop that does nothing but compute these fields and leave them in their memory."""
+        f, lanes, rows = self.f, self.lanes, self.tile.rows
+        with self._each_row() as (result, origin):
+            known = self._known(lambda memory: spread(memory.load(result), lanes))
+            with f.loop(origin, origin + rows, lanes) as at:
+                left = origin + rows - at
+                values = self._values(lanes, lambda memory: memory.load(at, lanes, left), known, at - origin, True)
+                for field, memory in kept.items():
+                    memory.store(at, values[field])
+
+    def _along(self) -> None:
+        f, lanes, wide, rows = self.f, self.lanes, self.wide, self.tile.rows
+        with self._each_row() as (result, origin):
             totals = {field: f.cell(zeros(field.dtype, lanes)) for field in self.found}
             streamed, head = self._streaming(origin)
             first, end = f.let(origin + head), f.let(origin + rows - remainder(rows - head, wide))
@@ -211,7 +236,6 @@ class Sweep:
                 with f.when(end > first):
                     total.set(combine(total.value, f.fold(totals[field].value, combine)))
                 self.found[field].store(result, total.value)
-        self.arrays = flat
 
     def _shuffled(self, origin: Expr, width: int, column: int, memory: Memory) -> Expr:
         rows = memory.load(origin, self.lanes * width)

@@ -7,12 +7,13 @@ import mpmath as mp
 import numpy as np
 import pytest
 
+from calls import CHECKED_IN_CI, FORMULAS
 from helpers import TARGETS, assert_accurate, assert_close, marks_of, normal
 from tvmops import dtypes, ops
 from tvmops.checks import accuracy, suites
 from tvmops.checks.suite import Case, Exact, stored
 
-#: CI checks float32 on CUDA for every operator, and these for OpenCL, the other types and each loop pattern.
+#: CI checks float32 on CUDA for nearly every operator, and these for OpenCL, the other types and each loop pattern.
 ON_DEVICES_IN_CI = {
     ("opencl", "label_smooth", "float16"),
     ("opencl", "sigmoid_cross_entropy_with_logits", "float32"),
@@ -31,6 +32,8 @@ def every_kernel():
         marks = [pytest.mark.slow] if is_long or is_chosen else marks_of(target, dtype)
         # The sigmoid losses have the most kernels by far.
         marks = [pytest.mark.exhaustive] if is_long and operator.startswith("sigmoid") else marks
+        is_usual = (target, dtype) == ("llvm", "float32") or (operator in CHECKED_IN_CI and not is_long)
+        marks = [pytest.mark.exhaustive] if operator in FORMULAS and not is_usual else marks
         yield pytest.param(operator, dtype, target, marks=marks)
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from calls import HEADS
+from calls import FORMULAS, HEADS
 from helpers import replace_function
 from tvmops import dtypes, nested, ops
 from tvmops.aot import interface
@@ -101,6 +101,7 @@ def spoiling(function, position, when=lambda *_: True):
 @pytest.mark.parametrize(("operator", "function"), FUNCTIONS, ids=[function.__name__ for _, function in FUNCTIONS])
 def test_a_fault_in_any_result_of_a_function(operator, function, monkeypatch):
     gradients = {"mul": 2, "linear": 3, **dict.fromkeys(HEADS, 3)}.get(operator, 1)
+    gradients = len(OPERATORS[operator].differentiable) if operator in FORMULAS else gradients
     results = {"linear_token_stats": 6, "linear_divergence": 2}.get(operator, 1)
     count = {"": results, "_grad": gradients, "_and_grad": results + gradients}[
         function.__name__.removeprefix(operator)

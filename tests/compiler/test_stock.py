@@ -18,6 +18,8 @@ from tvmops.formats.spec import KernelSpec, Operand
 from tvmops.lang.graph import Copy, Move, Partition, Pieces
 from tvmops.runtime import kernels
 
+IN_CI = ["label_smooth", "mul", "p_norm", "softmax_focal_loss", "box_iou_loss", "quality_focal_loss"]
+
 
 def memory(address, shape, dtype):
     size = math.prod(shape) * dtypes.ITEMSIZE[dtype]
@@ -93,7 +95,7 @@ def assert_same_as_stock(calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operator", sweep(ops.catalogue(), ["label_smooth", "mul", "p_norm", "softmax_focal_loss"]))
+@pytest.mark.parametrize("operator", sweep(ops.catalogue(), IN_CI))
 def test_a_built_in_operator(random, operator):
     assert_same_as_stock(
         call for name, case in cases(random, 5, 7) if name == operator for call in calls_of(random, name, case)

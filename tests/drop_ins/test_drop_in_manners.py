@@ -38,6 +38,8 @@ CALLS = {
     "layer": ("linear", {"input": X, "weight": floats(3, 3), "bias": floats(3)}),
     "layer without bias": ("linear", {"input": floats(4, 3, 3), "weight": floats(3, 3)}),
     "normalize": ("normalize", {"input": X, "p": 2.0, "dim": 1, "eps": 0.5}),
+    "L1": ("l1_loss", {"input": X, "target": Z, "weight": Z, "reduction": "mean"}),
+    "smooth L1": ("smooth_l1_loss", {"input": X, "target": Z, "beta": 0.25, "reduction": "none"}),
     "norm": ("vector_norm", {"x": X, "ord": 2.0, "dim": 1}),
 }
 #: The differences that the manual lists.
@@ -47,6 +49,7 @@ KNOWN = {
     "probabilities": {"ignore_index=None taken"},
     "linear": changes("refused", "target", "float32", (4, 3)) | changes("taken", "weight", "bool int64", (3,)),
     "linear vector": changes("refused", "target", "float32", (3,)),
+    "L1": {"reduction='elementwise_mean' taken", "input=bool[4, 3] taken", "target=bool[4, 3] taken"},
     "layer": {"bias=float32[4, 1] refused", "bias=float32[4, 3] refused"},
 }
 
@@ -146,6 +149,7 @@ def test_other_spellings():
         ("use reduction='mean'", lambda: functional.linear_cross_entropy(X, X, Y, reduction="elementwise_mean")),
         (r"out was resized from \(2,\) to \(4, 3\)", lambda: functional.normalize(X, out=torch.empty(2))),
         (r"out was resized from \(2,\) to \(\)", lambda: functional.vector_norm(X, out=torch.empty(2))),
+        ("have different shapes", lambda: functional.l1_loss(X, Z[0])),
         ("avg_non_ignore=True", lambda: mmdet.CrossEntropyLoss(ignore_index=255)),
     ],
 )
@@ -233,6 +237,15 @@ TRACED = {
     "softmax": (mmdet.CrossEntropyLoss(class_weight=[1, 2, 3]), lambda n: (floats(n, 3), classes(n), floats(n), n)),
     "sigmoids": (mmdet.CrossEntropyLoss(True), lambda n: (floats(n, 3), classes(n), floats(n), torch.tensor(n))),
     "masks": (mmdet.CrossEntropyLoss(use_mask=True), lambda n: (channels_last(n), floats(n, 4, 5), classes(n))),
+    "L1": (functional.l1_loss, lambda n: (channels_last(n), channels_last(n), None, None, "none")),
+    "smooth L1": (mmdet.SmoothL1Loss(0.5), lambda n: (floats(n, 4), floats(n, 4), floats(n, 4), n)),
+    "boxes": (mmdet.GIoULoss(), lambda n: (floats(n, 4), floats(n, 4), floats(n, 4), torch.tensor(n))),
+    "vision boxes": (vision.complete_box_iou_loss, lambda n: (floats(n, 4), floats(n, 4))),
+    "Dice": (mmdet.DiceLoss(), lambda n: (floats(n, 4, 5), floats(n, 4, 5), floats(n))),
+    "quality": (mmdet.QualityFocalLoss(), lambda n: (floats(n, 3), (classes(n), floats(n)), floats(n), n)),
+    "activated": (mmdet.FocalLoss(activated=True), lambda n: (floats(n, 3), classes(n), floats(n))),
+    "varifocal": (mmdet.VarifocalLoss(), lambda n: (floats(n, 3), floats(n, 3))),
+    "distribution": (mmdet.DistributionFocalLoss(), lambda n: (floats(n, 3), floats(n), floats(n))),
     "module": (tvmops.torch.SoftmaxFocalLoss(), lambda n: (floats(n, 3), classes(n))),
     "transformers": (transformers.ForCausalLMLoss, lambda n: (floats(2 * n, 3), classes(2, n), 3, torch.tensor(n))),
 }

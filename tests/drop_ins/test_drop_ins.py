@@ -355,7 +355,6 @@ def _with_gradient(value):
 @pytest.mark.parametrize(
     ("text", "call"),
     [
-        ("activated is True", lambda: mmdet.FocalLoss(activated=True)),
         ("use_sigmoid is False", lambda: mmdet.FocalLoss(use_sigmoid=False)),
         ("avg_factor was given with", lambda: mmdet.FocalLoss(reduction="sum")(X, LABELS, avg_factor=2)),
         (r"weight has shape \(3,\)", lambda: mmdet.FocalLoss()(X, LABELS, torch.ones(3))),

@@ -1,16 +1,15 @@
-"""The replacements against mmdetection and transformers themselves, and the manual's lines for adopting them."""
+"""The replacements against mmdetection and transformers themselves, and the manual's line for the latter."""
 
 import functools
 import inspect
 import itertools
 import re
-import sys
-from unittest import mock
 
 import pytest
 import torch
 
-from helpers import ROOT, python, require_module
+import detectors
+from helpers import ROOT, require_module
 from tvmops.torch import mmcv, mmdet, transformers
 from variations import assert_same_layout, changes, classes, differences, floats, permuted
 
@@ -21,45 +20,10 @@ for package in ("mmdet", "transformers"):
 PAGE = (ROOT / "docs" / "migration.md").read_text()
 #: The blocks that are not doctests.
 ADOPTIONS = [block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if ">>>" not in block]
-# mmcv-lite lacks the compiled operators, and OpenCV needs a graphics library. A loss on the CPU calls neither.
-STAND_INS = """
-import importlib.machinery, sys
-from unittest import mock
-for name in ("mmcv._ext", "cv2"):
-    sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
-"""
-DETECTOR = """
-import torch
-from mmengine import ConfigDict
-from mmengine.structures import InstanceData
-from mmdet.models import losses
-from mmdet.registry import MODELS
-from mmdet.utils import register_all_modules
-
-register_all_modules()
-anchors = {"type": "AnchorGenerator", "scales": [2], "ratios": [1.0], "strides": [8]}
-assigner = {"type": "MaxIoUAssigner", "pos_iou_thr": 0.5, "neg_iou_thr": 0.4}
-training = ConfigDict(assigner=assigner, allowed_border=-1, pos_weight=-1)
-truth = InstanceData(bboxes=torch.tensor([[4.0, 4, 20, 20]]), labels=torch.tensor([1]))
-for name in ("FocalLoss", "CrossEntropyLoss"):
-    config = {"type": "AnchorHead", "num_classes": 3, "in_channels": 4, "anchor_generator": anchors}
-    head = MODELS.build({**config, "loss_cls": {"type": name, "use_sigmoid": True}, "train_cfg": training})
-    outputs, images = head([torch.randn(1, 4, 4, 4)]), [{"img_shape": (32, 32), "pad_shape": (32, 32)}]
-    (got,) = head.loss_by_feat(*outputs, [truth], images)["loss_cls"]
-    head.loss_cls = getattr(losses, name)(use_sigmoid=True)
-    (expected,) = head.loss_by_feat(*outputs, [truth], images)["loss_cls"]
-    assert ["Tvmops" in loss.grad_fn.name() for loss in (got, expected)] == [True, False]
-    torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
-"""
 
 
 def test_every_adoption_is_run_here():
-    assert [re.search(r"tvmops\.torch\.(\w+)", block)[1] for block in ADOPTIONS] == ["mmdet", "transformers"]
-
-
-def test_adoption_by_mmdetection():
-    """In a new process, as what has been imported before decides whether the registry takes the classes."""
-    python(STAND_INS + ADOPTIONS[0] + DETECTOR)
+    assert [re.search(r"tvmops\.torch\.(\w+)", block)[1] for block in ADOPTIONS] == ["transformers"]
 
 
 def test_adoption_by_transformers():
@@ -67,7 +31,7 @@ def test_adoption_by_transformers():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model, tokens = library.LlamaForCausalLM(library.LlamaConfig(vocab_size=3, **sizes)), classes(2, 5)
     expected = model(tokens, labels=tokens).loss
-    exec(ADOPTIONS[1], {"model": model})
+    exec(ADOPTIONS[0], {"model": model})
     got = model(tokens, labels=tokens).loss
     assert ["Tvmops" in loss.grad_fn.name() for loss in (got, expected)] == [True, False]
     mine, wanted = (torch.autograd.grad(loss, model.lm_head.weight)[0] for loss in (got, expected))
@@ -77,12 +41,7 @@ def test_adoption_by_transformers():
 
 @pytest.fixture(scope="module")
 def losses():
-    before = set(sys.modules)
-    exec(STAND_INS, {})
-    yield require_module("mmdet.models.losses")
-    for name in set(sys.modules) - before:
-        if isinstance(sys.modules[name], mock.MagicMock):
-            del sys.modules[name]
+    return detectors.mmdet_losses()
 
 
 def test_signatures(losses):

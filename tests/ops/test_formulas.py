@@ -175,6 +175,82 @@ def test_columns_labels_and_ties():
     assert (dx.tolist(), dpair.tolist(), dlabels) == ([[0.5, 1.5, 10]], [5, 0, 0, 0, 2], None)
 
 
+@pytest.mark.parametrize("rows", [(), (1,), (37,), (3, 1500)], ids=str)
+def test_columns_of_fixed_widths(rows):
+    def formula(a, b, c, d, e, scale):
+        return (a * e + b * b * d - c) * scale
+
+    @tvmops.rowwise
+    def cells(three, two, scale: lang.PerRow):
+        return formula(*lang.columns(three, 3), lang.columns(two, 2)[0], two[-1], scale)
+
+    def original(three, two, scale):
+        return formula(*three.unbind(-1), *two.unbind(-1), scale)
+
+    assert_as_in_pytorch(cells, original, [(*rows, 3), (*rows[1:], 2), rows])
+
+
+def test_columns_beside_a_whole_row():
+    @tvmops.rowwise
+    def affine(x, pair):
+        scale, shift = lang.columns(pair, 2)
+        return x * scale + shift
+
+    assert_as_in_pytorch(affine, lambda x, pair: x * pair[:, :1] + pair[:, 1:], [(5, 7), (5, 2)])
+    with pytest.raises(tvmops.Error, match=r"pair has shape \(3,\); expected a last axis of 2"):
+        affine(np.ones(7), np.ones(3))
+
+
+@pytest.mark.parametrize("shape", [(300, 3), (40, 500), (2, 70_001), (1, 300_001)], ids=str)
+def test_what_a_pass_keeps_for_the_next(shape):
+    @tvmops.rowwise
+    def shares(x, w):
+        return lang.softplus(x + w) / lang.sum(lang.softplus(x + w))
+
+    assert_as_in_pytorch(shares, lambda x, w: F.normalize(F.softplus(x + w), 1, -1), [shape, shape[1:]])
+
+
+@pytest.mark.parametrize("powers", [(2, 2), (2, 3), (0.5, 2)], ids=str)
+def test_an_exponent_of_2_and_any_other_share_a_kernel(powers):
+    def formula(x, *, a=1.0, b=1.0):
+        return abs(x) ** a + a * x**b
+
+    ours, forms, options = tvmops.elementwise(formula, loss=True), set(), dict(zip("ab", powers, strict=True))
+    with watching.launches(lambda form, _: forms.add(form.name)):
+        assert_as_in_pytorch(
+            lambda x: ours(x, **options, reduction="sum"), lambda x: formula(x, **options).sum(), [(70_001,)]
+        )
+    assert "formula.both.1.float64" in forms
+
+
+def test_an_option_s_range_is_checked_and_its_words_are_built():
+    @tvmops.elementwise(ranges={"by": (0, 1), "kind": ("up", "down")})
+    def moved(x, *, by=0.5, kind="up"):
+        return x + by if kind == "up" else x - by
+
+    assert len(tvmops.ops.catalogue()["moved"].definition.formulas()) == 2
+    for options, text in (({"by": 2}, "by is 2.0; expected a number from 0 to 1"), ({"kind": "x"}, "'up', 'down'")):
+        with pytest.raises(tvmops.Error, match=text):
+            moved([1.0], **options)
+    for ranges in ({"by": (1, 2)}, {"by": ("a",)}, {"by": range(2)}):
+        with pytest.raises(tvmops.Error, match="with the default in them"):
+            tvmops.elementwise(lambda x, *, by=0.5: x + by, ranges=ranges)
+
+
+@pytest.mark.parametrize(
+    ("formula", "text"),
+    [
+        (lambda x: lang.columns(2 * x, 2)[0], "lang.columns takes one of the formula's arrays as it came"),
+        (lambda x: lang.columns(x, 2)[0] + lang.columns(x, 3)[0], "one positive integer"),
+        (lambda x, y: lang.sum(x) + lang.per_row(-y), "lang.per_row takes one of the formula's arrays"),
+        (lambda x, y: lang.sum(y) + lang.per_row(y), "lang.sum needs a row"),
+    ],
+)
+def test_a_wrong_declaration_in_a_formula(formula, text):
+    with pytest.raises(tvmops.Error, match=text):
+        tvmops.rowwise(formula)
+
+
 def test_a_number_beside_a_row_s_one_value_makes_no_row():
     @tvmops.rowwise
     def tempered(x, temperature):

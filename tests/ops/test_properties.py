@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calls import OPERATORS, STATS, mapped
+from calls import CHECKED_IN_CI, FORMULAS, OPERATORS, STATS, mapped
 from helpers import DEVICES, assert_accurate, marks_of, sweep
 from tvmops import dtypes
-from tvmops.checks import suites
+from tvmops.checks import formulas, suites
 from tvmops.checks.suite import Case, real, stored
 from tvmops.nested import each, listed
 
@@ -222,17 +222,31 @@ class Drawing:
             arguments, {**options, "max_norm": self.pick(1.0, 1e-3, 0.0, math.inf), "eps": self.pick(0.0, 0.25)}
         )
 
+    def formula(self, operator):
+        """Its arrays lie in their ranges, and all but the first may be the same in each row."""
+        definition, (rows, length) = OPERATORS[operator].definition, self.rows_and_classes()
+        choice, formula = self.pick(*definition.formulas().items())
+        shared = [at for at in range(1, len(formula.arrays)) if self.pick(False, False, True)]
+        arrays = formulas._arrays(definition, choice, self.random, rows, length + 2, shared)
+        arrays = [
+            one if one is None or np.asarray(one).dtype.kind == "i" else stored(one, self.dtype) for one in arrays
+        ]
+        options = definition.examples[choice] | self.loss_options()
+        options |= self.some(**{name: lambda: self.pick(0.5, 1.0) for name in formula.numbers})
+        shape = formulas._Call(definition, arrays, options).shapes.result
+        return Case(tuple(arrays), options | self.some(sample_weight=lambda: self.weights(self.broadcastable(shape))))
+
     def case(self, operator):
         def laid_out(value):
             return mapped(lambda values: LAYOUTS[self.pick(*LAYOUTS)](values), value)
 
-        arguments, options = getattr(self, operator)()
+        arguments, options = self.formula(operator) if operator in FORMULAS else getattr(self, operator)()
         return Case(laid_out(arguments), {name: laid_out(value) for name, value in options.items()})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", sweep(dtypes.FLOATS, ["float32", "bfloat16"]))
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", sweep(OPERATORS, CHECKED_IN_CI))
 @given(data=st.data())
 def test_any_call_is_within_its_bound(operator, dtype, data):
     assert_accurate(operator, Drawing(data, dtype).case(operator), dtype)
@@ -257,8 +271,11 @@ def test_a_confident_row_whose_label_has_all_the_weight(target):
     assert_accurate("softmax_cross_entropy", Case((np.float32([[20, 0]]), np.array([0])), options), target=target)
 
 
+# A formula's gradients are held to derived ones, and CIoU's leaves out the slope of its α on purpose.
 @pytest.mark.slow
-@pytest.mark.parametrize("operator", [name for name in OPERATORS if suites.load(name).differentiable])
+@pytest.mark.parametrize(
+    "operator", [one for one in OPERATORS if suites.load(one).differentiable and one not in FORMULAS]
+)
 @settings(max_examples=30)
 @given(data=st.data())
 def test_gradients_match_finite_differences(operator, data):

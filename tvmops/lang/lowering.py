@@ -109,12 +109,12 @@ class Lowering:
         return (elementary.maximum if is_maximum else elementary.minimum)(a, b)
 
     def _of_logistic(self, value: Value, x: Field, field_of: Callable[[Value], Field]) -> Field:
-        base = value.arguments[0]
+        base, is_negated = value.arguments[0], False
         while base.operation == "negative" and base.arguments[0].key in self._fields:
-            base = base.arguments[0]
+            base, is_negated = base.arguments[0], not is_negated
         parts = self._logistic(field_of(base))
         if value.operation == "sigmoid":
-            return where(x > 0, parts.high, parts.low)
+            return where(field_of(base) > 0, *(parts.high, parts.low)[:: -1 if is_negated else 1])
         return at_least(x, 0) + rounded(parts.tail)
 
     def _reduced(self, operation: str, row: Field) -> Field:

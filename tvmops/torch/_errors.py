@@ -91,6 +91,11 @@ def of_vision(inputs: Tensor, targets: Tensor, **_: Any) -> Classes:
     return of_binary_cross_entropy(inputs, targets)
 
 
+def of_vision_boxes(boxes1: Tensor, boxes2: Tensor, **_: Any) -> Classes:
+    if not (boxes1.dim() and boxes2.dim()):
+        yield IndexError
+
+
 def of_cross_entropy(input: Tensor, target: Tensor, **_: Any) -> Classes:
     if not input.dim() or not input.numel():
         yield IndexError
@@ -116,8 +121,10 @@ def _of_override(reduction_override: Any) -> Classes:
         yield AssertionError
 
 
-def of_mmdet(reduction_override: Any, **_: Any) -> Classes:
-    return _of_override(reduction_override)
+def of_mmdet(target: Any, reduction_override: Any, **_: Any) -> Classes:
+    yield from _of_override(reduction_override)
+    if not isinstance(target, Tensor):
+        yield AssertionError
 
 
 def of_mmdet_focal(pred: Tensor, target: Tensor, weight: Tensor | None, reduction_override: Any, **_: Any) -> Classes:

@@ -3,7 +3,7 @@
 from tvmops.torch._mmdet.cross_entropy import CrossEntropyLoss
 from tvmops.torch._mmdet.dice import DiceLoss
 from tvmops.torch._mmdet.focal import DistributionFocalLoss, FocalLoss, QualityFocalLoss, VarifocalLoss
-from tvmops.torch._mmdet.regression import CIoULoss, DIoULoss, GIoULoss, IoULoss, L1Loss, SmoothL1Loss
+from tvmops.torch._mmdet.regression import CIoULoss, DIoULoss, GIoULoss, IoULoss, L1Loss, MSELoss, SmoothL1Loss
 
 __all__ = [
     "CIoULoss",
@@ -15,6 +15,7 @@ __all__ = [
     "GIoULoss",
     "IoULoss",
     "L1Loss",
+    "MSELoss",
     "QualityFocalLoss",
     "SmoothL1Loss",
     "VarifocalLoss",

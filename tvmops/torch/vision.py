@@ -43,19 +43,19 @@ def _box_loss(kind: str, boxes: Tensor, targets: Tensor, reduction: str, eps: fl
     return loss
 
 
-@with_original_errors()
+@with_original_errors(_errors.of_vision_boxes)
 def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
     """1 minus the generalised IoU of each pair of boxes. It is float32 unless one of them is float64."""
     return _box_loss("giou", boxes1, boxes2, reduction, eps)
 
 
-@with_original_errors()
+@with_original_errors(_errors.of_vision_boxes)
 def distance_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
     """1 minus the distance IoU of each pair of boxes. It is float32 unless one of them is float64."""
     return _box_loss("diou", boxes1, boxes2, reduction, eps)
 
 
-@with_original_errors()
+@with_original_errors(_errors.of_vision_boxes)
 def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
     """1 minus the complete IoU of each pair of boxes. It is float32 unless one of them is float64."""
     return _box_loss("ciou", boxes1, boxes2, reduction, eps)

@@ -1,4 +1,4 @@
-"""mmdetection's losses of boxes."""
+"""mmdetection's losses of boxes and other real numbers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import tvmops
 from tvmops.arrays import validate
 from tvmops.errors import also
 from tvmops.ops.mmdet_box_loss import mmdet_box_loss
+from tvmops.ops.squared_error import squared_error
 from tvmops.torch import _errors
 from tvmops.torch._arguments import number
 from tvmops.torch._errors import with_original_errors
@@ -22,7 +23,7 @@ from tvmops.torch._mmdet.reducing import (
     refuse_keywords,
 )
 from tvmops.torch._strides import dense_loss
-from tvmops.torch._types import promoted
+from tvmops.torch._types import loss_type, promoted
 
 #: For each ``mode`` of ``IoULoss``: the ``power`` of the operator.
 _POWERS = {"log": 0, "linear": 1, "square": 2}
@@ -83,6 +84,33 @@ class SmoothL1Loss(Loss):
         """`weight` broadcasts to `pred`."""
         refuse_keywords(self, kwargs)
         return _distance(self, pred, target, weight, avg_factor, reduction_override, beta=number(self.beta))
+
+
+def _dense_squared_error(x: Tensor, y: Tensor, **options: Any) -> Tensor:
+    return dense_loss(squared_error, x, y, follows_labels=False, **options)
+
+
+class MSELoss(Loss):
+    """The squared error. The mean is over elements."""
+
+    def __init__(self, reduction: str = "mean", loss_weight: float = 1.0) -> None:
+        super().__init__()
+        self.reduction, self.loss_weight = reduction, loss_weight
+
+    @with_original_errors(_errors.of_mmdet)
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: Any = None,
+        reduction_override: str | None = None,
+    ) -> Tensor:
+        """`weight` broadcasts to `pred`."""
+        check_shape(self, "target", target, pred.shape)
+        dtype = loss_type(pred, promoted(pred.dtype, target.dtype))
+        reducing = (dtype, weight, avg_factor, reduction_override, pred.numel())
+        return reduced(self, _dense_squared_error, (pred, target), *reducing)
 
 
 def _overlap(
