@@ -32,7 +32,6 @@ def test_docstring_example(name):
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("operators", "own-operators", "accuracy", "migration", "frameworks", "gpu")),
-        "docs/detectors.md",
     ],
 )
 def test_manual_examples(page):

@@ -47,8 +47,9 @@ def _refuse(_: Replacement) -> None:
 
 
 def _others(models: Sequence[torch.nn.Module]) -> Iterator[type]:
-    """The classes of the models' losses that are not replaced."""
-    for kind in dict.fromkeys(type(module) for model in models for module in model.modules()):
+    """The classes of the models' losses that are not replaced. One that only holds other losses does not count."""
+    leaves = (module for model in models for module in model.modules() if not list(module.children()))
+    for kind in dict.fromkeys(map(type, leaves)):
         owner = next(one for one in kind.__mro__ if "forward" in vars(one))
         is_loss = any(one.__module__.startswith(_LOSSES) for one in kind.__mro__)
         is_replaced = owner.__name__ in mmdet.__all__ and owner.__module__.startswith((_LOSSES, "tvmops."))
