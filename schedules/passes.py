@@ -33,14 +33,8 @@ def _pass(step: Reduce, reductions: tuple[Field, ...], stores: dict[str, Field],
     roots = [*(reduction.inputs[0] for reduction in reductions), *stores.values()]
     fields = [field for field in reachable(roots, stop=lambda field: along not in field.axes) if field.axes]
     leaves = [field for field in fields if along in field.axes and field.source]
-    return Pass(
-        reductions,
-        stores,
-        needed,
-        leaves,
-        [field for field in fields if along not in field.axes],
-        dict.fromkeys(fields),
-    )
+    given = [field for field in fields if along not in field.axes]
+    return Pass(reductions, stores, needed, leaves, given, dict.fromkeys(fields))
 
 
 def of(step: Reduce) -> list[Pass]:

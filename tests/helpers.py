@@ -18,8 +18,8 @@ import pytest
 from click.testing import CliRunner
 
 import tvmops
-from calls import HEADS, calls_of, cases
-from tvmops import dtypes, ops
+from calls import CHECKED_IN_CI, FORMULAS, HEADS, calls_of, cases
+from tvmops import dtypes, nested, ops
 from tvmops.arrays import device, ndarray
 from tvmops.arrays.output import Output
 from tvmops.checks import accuracy
@@ -164,20 +164,22 @@ def knob_choices(declared, turn):
 def every_function(random, rows=37, columns=91):
     """Those of `every_call` whose arguments and results are all plain arrays. The weights are float32."""
     named = cases(random, rows, columns, weight_type="float32")
-    calls = [call for name, case in named if name not in HEADS for call in calls_of(random, name, case)]
+    chosen = set(CHECKED_IN_CI) - set(HEADS)
+    calls = [call for name, case in named if name in chosen for call in calls_of(random, name, case)]
     return [call for call in calls if all(getattr(one, "ndim", 0) for one in call.arguments)]
 
 
 def as_last_out(function, array):
     """The `out` that puts the last result of `function` in `array`."""
+    for operator in (OPERATORS[name] for name in FORMULAS if function in OPERATORS[name].functions[1:]):
+        return *[None] * (len(operator.differentiable) - 1), array
     return {"mul_grad": (None, array), "linear_grad": (None, None, array)}.get(function.__name__, array)
 
 
 def call_with(convert, function, arguments, options):
     """The results of the call, as a tuple, with each array argument converted."""
     options = {name: convert(value) if isinstance(value, np.ndarray) else value for name, value in options.items()}
-    result = function(*map(convert, arguments), **options)
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(nested.present(function(*map(convert, arguments), **options)))
 
 
 def run_formula(formula, dtype, *arrays, number=0.0, target="llvm"):

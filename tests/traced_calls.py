@@ -1,4 +1,4 @@
-"""A call of every public function, for autograd and tracers. Each takes logits x, a square w and class labels."""
+"""A call of each kind of function, for autograd and tracers. Each takes logits x, a square w and class labels."""
 
 import math
 
@@ -38,6 +38,9 @@ DIFFERENTIABLE = {
     "normalized entropy": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits(x, x > 0, normalize=True),
     "softmax of probabilities": lambda x, w, y: tvmops.softmax_cross_entropy(x, (x > 0) * 0.5, reduction="sum"),
     "2.5-norm": lambda x, w, y: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
+    "boxes": lambda x, w, y: tvmops.box_iou_loss(x[:, :4], w[0, 1:], kind="ciou", reduction="mean"),
+    "Dice": lambda x, w, y: tvmops.dice_loss(x, x > 0, squared=True),
+    "quality": lambda x, w, y: tvmops.quality_focal_loss(x, y, 0.75, reduction="sum", normalizer=x.shape[0]),
     "own loss": lambda x, w, y: huber(x, w[0], delta=0.5, reduction="mean"),
     "own norm": lambda x, w, y: rms_norm(x, w[0]),
     "own row loss": lambda x, w, y: examples.multi_margin_loss(x, y),
@@ -45,6 +48,12 @@ DIFFERENTIABLE = {
 COMPANIONS = {
     "own_grad": lambda x, w, y: rms_norm.grad(x, x, w[0]),
     "own_and_grad": lambda x, w, y: huber.and_grad(x, 0.0, reduction="sum"),
+    "boxes_grad": lambda x, w, y: tvmops.box_iou_loss_grad(x[:, 0], x[:, :4], x[:, 1:]),
+    "boxes_and_grad": lambda x, w, y: tvmops.box_iou_loss_and_grad(x[:, :4], x[:, 1:], needs=(True, False)),
+    "dice_grad": lambda x, w, y: tvmops.dice_loss_grad(2.0, x, x > 0),
+    "dice_and_grad": lambda x, w, y: tvmops.dice_loss_and_grad(x, x > 0),
+    "quality_grad": lambda x, w, y: tvmops.quality_focal_loss_grad(x, x, x > 0),
+    "quality_and_grad": lambda x, w, y: tvmops.quality_focal_loss_and_grad(x, y, 0.5, reduction="mean"),
     "focal_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_grad(x, x, y),
     "focal_and_grad": lambda x, w, y: tvmops.sigmoid_focal_loss_and_grad(x, y, grad_scale=w[0, 0], reduction="mean"),
     "entropy_grad": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits_grad(2.0, x, y),

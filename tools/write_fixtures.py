@@ -90,7 +90,8 @@ def _modules() -> Iterator[ModuleType]:
     if importlib.util.find_spec("tvmops.torch"):
         yield (package := importlib.import_module("tvmops.torch"))
         for _, name, _ in pkgutil.walk_packages(getattr(package, "__path__", ()), "tvmops.torch."):
-            if "._" not in name:
+            # A plug-in has no names of its own, and needs its library.
+            if "._" not in name and not name.endswith("_plugin"):
                 yield importlib.import_module(name)
 
 

@@ -97,14 +97,15 @@ class _RowOfCells:
 
     def __init__(self, f: Kernel, step: Map) -> None:
         self._f, self._read = f, [field for field in _fields(step) if kind_of(field) in ("cell", "operand")]
-        operands = dict.fromkeys((*field.inputs, field)[0] for field in self._read)
-        self._readers = {operand: Reader(f, operand) for operand in operands}
+        #: For each of those: the operand that it is, or is a cell of.
+        self._operands = {field: field.inputs[0] if field.inputs else field for field in self._read}
+        self._readers = {operand: Reader(f, operand) for operand in dict.fromkeys(self._operands.values())}
 
     def at(self, position: Expr, count: Expr) -> list[Values]:
         known = {}
         for field in self._read:
             column, width = cell_of(field) if field.inputs else (0, 1)
-            known[field] = self._readers[(*field.inputs, field)[0]].at(position * width + column)
+            known[field] = self._readers[self._operands[field]].at(position * width + column)
         return [self._f.values(known.get)]
 
 

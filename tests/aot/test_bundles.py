@@ -115,7 +115,11 @@ def test_a_type_s_bundle_holds_all_that_its_calls_need(random, name, dtype, targ
     for arguments, options in suites.load(name).cases(random, dtype):
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
         workload = replay.Workload(name, describe(of(function), of(function).ordered(given)).arguments)
-        assert {form for form, _ in replay.rehearse_every_way(workload, target)} <= set(held)
+        for form, _ in replay.rehearse_every_way(workload, target):
+            # A formula's last variant serves any choice of gradients.
+            assert form in held or (
+                form.entry.has_more_variants and form._replace(variant=form.entry.variants[-1]) in held
+            )
 
 
 @pytest.mark.slow

@@ -157,7 +157,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("[" * 50_000, "nested too deeply"),
         ("[]", "expected an object"),
         ('{"x": "float32[3]"}', '"call" is missing'),
-        ('{"call": "norm"}', "expected one of clip_by_global_norm_"),
+        ('{"call": "norm"}', "expected one of box_iou_loss"),
         ('{"call": "p_norm"}', "p_norm needs x"),
         ('{"call": "p_norm", "x": "float32[3]", "X": "float32[4]"}', "'x' is given twice"),
         ('{"call": "p_norm", "x": "float32[3]", "dim": 0}', "takes no 'dim'"),

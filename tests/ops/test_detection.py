@@ -210,6 +210,12 @@ def test_infinite_logits_give_the_limit(exponent):
     assert (loss.tolist(), dx.tolist()) == ([0, 0, inf, inf, inf], [0, 0, 0.75, -1, 0.25])
 
 
+@pytest.mark.parametrize("beta", [0, 0.01, 2])
+def test_slopes_stay_finite_where_the_sigmoid_underflows(beta, target):
+    x = np.append(np.linspace(-105, -80, 5000, dtype=np.float32), np.float32([-np.inf] * (beta > 0)))
+    assert np.isfinite(tvmops.quality_focal_loss_grad(1.0, x, np.zeros_like(x), beta=beta, target=target)[:2]).all()
+
+
 def test_infinite_logits_in_a_row():
     loss, (dx, _) = tvmops.dice_loss_and_grad(np.float32([np.inf, -np.inf, np.inf]), [1, 0, 0])
     assert (loss, dx.tolist()) == (0.25, [0, 0, 0])
@@ -274,6 +280,8 @@ def test_no_rows(name):
         (lambda: tvmops.box_iou_loss(BOXES, BOXES, eps=-1), "eps is -1.0; expected a number, finite and ≥ 0"),
         (lambda: tvmops.smooth_l1_loss(BOXES, 0, beta=math.nan), "beta is nan"),
         (lambda: tvmops.smooth_l1_loss(BOXES, 0, beta=None), "beta is None"),
+        (lambda: tvmops.smooth_l1_loss(BOXES, None), "y is None"),
+        (lambda: tvmops.distribution_focal_loss(0.0, ROWS), "logits has no axes"),
         (lambda: tvmops.dice_loss(BOXES, BOXES, squared="no"), "squared is str 'no'; expected True or False"),
         (lambda: tvmops.quality_focal_loss(BOXES, BOXES, ROWS), r"labels has shape \(2, 4\)"),
         (lambda: tvmops.quality_focal_loss(BOXES, [1, 2]), r"labels has shape \(2,\)"),

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tvmops
+from calls import CHECKED_IN_CI, OPERATORS
 from helpers import ROOT, assert_close, python, require_opencl
 from traced_calls import COMPANIONS, DIFFERENTIABLE
 from tvmops.torch import functional, mmcv, mmdet, transformers, vision
-from tvmops.tracing.functions import FUNCTIONS
 
 
 def clipped(x, w, y):
@@ -176,7 +176,7 @@ def test_opcheck(name):
 
 def test_those_calls_reach_every_operator():
     reached = {operator.name() for name in WITH_GRADIENT | WITHOUT for operator, _ in operator_calls(name)}
-    names = [function.name for function in FUNCTIONS if not function.formula] + ["own"]
+    names = [function.__name__ for name in CHECKED_IN_CI for function in OPERATORS[name].functions] + ["own"]
     differentiable = [f"{name}_backward" for name in names if not name.endswith(("_grad", "_"))]
     assert reached == {f"tvmops::{name}" for name in (*names, *differentiable)}
 

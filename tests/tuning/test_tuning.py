@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import tvmops
+from calls import CHECKED_IN_CI
 from helpers import command, python, require_opencl, sweep
 from tuning_helpers import CALL, KERNEL, RIGHT, calls, outcomes, own_logs, planted, record, write  # noqa: F401
 from tvmops import ops
@@ -286,11 +287,12 @@ def test_the_model_beats_chance_and_learns_from_other_kernels():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ops.catalogue())
+@pytest.mark.parametrize("name", sweep(ops.catalogue(), CHECKED_IN_CI))
 def test_every_function_has_valid_inputs_and_a_reference(random, name, dtype):
     function, *companions = ops.catalogue()[name].functions
     for arguments, options in list(suites.load(name).cases(random, dtype))[1:24:4]:
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
+        given.pop("needs", None)
         for called in (function, *companions):
             parameters = inspect.signature(called).parameters
             upstream = with_gradient(function(**given), of(function).without_gradient)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tvmops.arrays import adapters, validate
 from tvmops.arrays.strides import Shape
-from tvmops.errors import Error
+from tvmops.errors import Error, FormulaError
 from tvmops.formats.spec import Entry
 from tvmops.lang.formula import Formula
 from tvmops.lang.tracing import NUMBER
@@ -104,7 +104,10 @@ class Definition:
             base.__name__, (base,), {"inputs": inputs, "differentiable": len(self.names), "specialise": self.specialise}
         )
         array = Takes(Role.ARRAY, validate.operand)
-        declared = [Declared(one.replace(annotation="Any"), array, at > 0) for at, one in enumerate(outline.arrays)]
+        declared = [
+            Declared(one.replace(annotation="Any"), array, at > 0 and not self.is_built_in)
+            for at, one in enumerate(outline.arrays)
+        ]
         for one in outline.options:
             role = Role.OPTION if isinstance(one.default, str | bool) else Role.NUMBER
             text = type(one.default).__name__ if role is Role.OPTION else "float" if _chosen(one.default) else "Any"
@@ -172,7 +175,11 @@ class Definition:
         """The kernels for these arguments. The arrays' `shapes` show which are to be one value for each row."""
         found = self._traced(self._choice(given), given)
         if any(shapes) and (scalars := misread_scalars(found.formula, shapes)):
-            return self._traced(self._choice(given, scalars), given)
+            try:
+                return self._traced(self._choice(given, scalars), given)
+            except FormulaError:
+                name, expected = self.names[min(scalars)], "a last axis, which is the row"
+                raise validate.bad_value(self.outline.name, name, "has no axes", expected) from None
         return found
 
     def forget(self) -> None:

@@ -12,7 +12,7 @@ from tvmops import dtypes
 from tvmops.lang import values
 from tvmops.lang.derivatives import Gradient
 from tvmops.lang.field import Field, reachable, where
-from tvmops.lang.folding import with_known
+from tvmops.lang.folding import with_known, without_known_branches
 from tvmops.lang.formula import Formula, is_outside_row
 from tvmops.lang.graph import Axes, Graph, Map, Reduce, Scalars, Step, cell, cells, position, total
 from tvmops.lang.lowering import Lowering
@@ -42,7 +42,7 @@ class _Kernel:
         self.formula, self.slots, self.graph, self._upstream = formula, slots, graph, upstream
         self.axes = graph.axes("rows length" if formula.is_rowwise else "size")
         self.lower = Lowering(graph, self.axes, self._leaf)
-        #: The main step's stores, and for each array that is read by columns those of a step before it.
+        #: The main step's stores, and for each array of any width that is read by columns those of a step before it.
         self.stores: dict[str, Field] = {}
         self._cells: dict[int, dict[str, Field]] = {}
         self._own_axes = {at: (self.axes[0], *graph.axes(f"width_{slots.arrays[at]}")) for at in formula.by_columns}
@@ -92,7 +92,7 @@ class _Kernel:
     def _add_cells(self, at: int, gradient: Value) -> None:
         width, (rows, along), columns = self.formula.widths[at], self._own_axes[at], []
         for column in range(width):
-            own = with_known(gradient, functools.partial(_in_column, column, width))
+            own = without_known_branches(with_known(gradient, functools.partial(_in_column, column, width)))
             columns.append(self._gradient_stores(at, self.lower(own).over((rows,))))
         self.stores |= {name: cells([column[name] for column in columns], along) for name in columns[0]}
 

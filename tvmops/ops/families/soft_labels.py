@@ -34,4 +34,5 @@ class Prediction:
         steepness = lang.where(self.gap > 0, steepness, lang.where(self.gap < 0, -steepness, 0))
         # Where the cross-entropy is beyond this, p·q is 0.
         bounded = lang.minimum(self.entropy, 1e30)
-        return weight * self.gap + steepness * (self.p * self.q) * bounded, -weight * self.x - steepness * self.entropy
+        in_z = lang.where(weight == 0, 0, -weight * self.x - steepness * self.entropy)
+        return weight * self.gap + steepness * (self.p * self.q) * bounded, in_z
