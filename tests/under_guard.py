@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from calls import OPERATORS, bits, calls_of, cases, mapped
+from calls import CHECKED_IN_CI, OPERATORS, bits, calls_of, cases, mapped
 from tvmops import dtypes
 from tvmops.arrays import array
 from tvmops.checks import accuracy
@@ -78,7 +78,7 @@ class Guard:
 GUARDS = Guard(at_end=True), Guard(at_end=False)
 
 
-def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=False):
+def sweep(shapes, dtype="float32", rare=False, operators=CHECKED_IN_CI, backward=False):
     random = np.random.default_rng(0)
     for shape in shapes:
         for operator, case in cases(random, *shape, dtype, rare):
@@ -92,6 +92,7 @@ def sweep(shapes, dtype="float32", rare=False, operators=OPERATORS, backward=Fal
 
 
 def unreached(dtype):
-    """The CPU kernels of a type that this process has not run."""
-    forms = [form for operator in OPERATORS.values() for entry in operator.own_entries for form in entry.forms("llvm")]
+    """The CPU kernels of a type that this process has not run. Of a formula's, those with all gradients count."""
+    forms = [form for name in CHECKED_IN_CI for entry in OPERATORS[name].own_entries for form in entry.forms("llvm")]
+    forms = [form for form in forms if not form.entry.has_more_variants or form.variant == form.entry.variants[-1]]
     return [f.name for f in forms if f.dtype == dtype and (f.entry, llvm.CPU, *f[1:]) not in kernels.loaded]

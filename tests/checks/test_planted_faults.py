@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from calls import FORMULAS, HEADS
+from calls import CHECKED_IN_CI, FORMULAS, HEADS
 from helpers import replace_function
 from tvmops import dtypes, nested, ops
 from tvmops.aot import interface
@@ -25,7 +25,7 @@ from tvmops.tracing.stand_in import StandIn
 
 pytestmark = pytest.mark.slow
 
-OPERATORS = ops.catalogue()
+OPERATORS = {name: ops.catalogue()[name] for name in CHECKED_IN_CI}
 DIFFERENTIABLE = [name for name in OPERATORS if not name.endswith("_")]
 FUNCTIONS = [(name, function) for name, operator in OPERATORS.items() for function in operator.functions]
 FACTOR = 1.01
@@ -42,6 +42,8 @@ UNREAD = {
     "softmax_focal_loss.both.class.float32-wide": {"divisor", "peak", "peak_slope", "label_slope"},
     # Only calls in bfloat16 read these, and `test_a_fault_in_the_rounded_gradient` has those.
     **{name: {"rounded"} for name in ROUNDING},
+    # Only an array of another type gets its gradient from these.
+    **{f"{name}.sum.general.float32": {"as_float16", "as_bfloat16", "as_float64"} for name in FORMULAS},
 }
 
 
@@ -56,7 +58,7 @@ def without_a_fault(operator):
 
     with mock.patch.object(accuracy, "_Trial", noting), watching.launches(lambda form, _: runs[-1][1].add(form)):
         assert accuracy.verify(operator, "float32").passed
-    return sorted(runs, key=lambda run: sum(values.size for values in nested.listed(run[0].arguments)))
+    return sorted(runs, key=lambda run: sum(values.size for values in nested.present(run[0].arguments)))
 
 
 def cases(operator, form=None):

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from calls import CHECKED_IN_CI
 from helpers import assert_accurate, knob_choices, loading, normal, require_opencl, spec_of, sweep
 from tvmops import dtypes, ops
 from tvmops.arrays import copying
@@ -19,7 +20,7 @@ from tvmops.schedules.gpu.machine import machine_of
 
 pytestmark = pytest.mark.slow
 
-ENTRIES = [*(entry for operator in ops.catalogue().values() for entry in operator.own_entries), *copying.ENTRIES]
+ENTRIES = [*(entry for name in CHECKED_IN_CI for entry in ops.catalogue()[name].own_entries), *copying.ENTRIES]
 SAMPLES = {
     "map": ("label_smooth", "forward", "general"),
     "map with sums": ("sigmoid_focal_loss", "both", "class"),

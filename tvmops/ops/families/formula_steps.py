@@ -184,10 +184,11 @@ def steps(formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph
         tests = (graph.number(f"option_{slots.numbers[name]}").equals(2) for name in formula.exponents)
         are_squares = functools.reduce(operator.and_, tests)
         assert isinstance(squared, Map)
-        found, sums = [replace(squared, only_if=are_squares), replace(general, only_if=~are_squares)], sums + further
+        found = [replace(squared, only_if=are_squares), replace(general, only_if=~are_squares)]
+        sums = [where(are_squares, *pair) for pair in zip(further, sums, strict=True)]
     if not sums:
         return found
-    divisor, summed = graph.operand("normalizer", (), "float64"), functools.reduce(operator.add, sums)
+    divisor, (summed,) = graph.operand("normalizer", (), "float64"), sums
     return [*found, Scalars({"reduced": where(divisor.equals(0), 0, summed / divisor).astype(graph.precision)})]
 
 
