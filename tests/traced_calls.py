@@ -38,7 +38,7 @@ DIFFERENTIABLE = {
     "normalized entropy": lambda x, w, y: tvmops.sigmoid_cross_entropy_with_logits(x, x > 0, normalize=True),
     "softmax of probabilities": lambda x, w, y: tvmops.softmax_cross_entropy(x, (x > 0) * 0.5, reduction="sum"),
     "2.5-norm": lambda x, w, y: tvmops.p_norm(x, 2.5, axis=0, keepdims=True),
-    "boxes": lambda x, w, y: tvmops.box_iou_loss(2 * x[:, :4], 2 * (x[:, 1:] > 0), kind="diou"),
+    "boxes": lambda x, w, y: tvmops.box_iou_loss(x[:, :4], [-0.5, -1, 1, 2], kind="diou"),
     "Dice": lambda x, w, y: tvmops.dice_loss(x, x > 0, squared=True),
     "quality": lambda x, w, y: tvmops.quality_focal_loss(x, y, 0.75, reduction="sum", normalizer=x.shape[0]),
     "own loss": lambda x, w, y: huber(x, w[0], delta=0.5, reduction="mean"),

@@ -22,7 +22,7 @@ from tvmops.runtime import kernels
 from tvmops.tracing import prepared
 
 #: They take a list, keep more than arrays for backward, or take one array twice.
-NEVER_PREPARED = {"global norm", "focal", "mul", "softmax"}
+NEVER_PREPARED = {"boxes", "global norm", "focal", "mul", "softmax"}
 NEVER_PREPARED |= {"linear", "linear by row", "token stats", "divergence", "divergence and entropy"}
 
 
