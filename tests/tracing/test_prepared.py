@@ -21,7 +21,7 @@ from tvmops.arrays import adapters
 from tvmops.runtime import kernels
 from tvmops.tracing import prepared
 
-#: They take a list, keep more than arrays for backward, or take one array twice.
+#: They take a list or a strided slice, keep more than arrays for backward, or take one array twice.
 NEVER_PREPARED = {"boxes", "global norm", "focal", "mul", "softmax"}
 NEVER_PREPARED |= {"linear", "linear by row", "token stats", "divergence", "divergence and entropy"}
 
