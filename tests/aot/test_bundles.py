@@ -74,7 +74,9 @@ except tvmops.Error as error:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", sweep(["", "mul clip_by_global_norm_"], ["mul clip_by_global_norm_"]))
+@pytest.mark.parametrize(
+    "names", sweep(["", "mul clip_by_global_norm_ smooth_l1_loss"], ["mul clip_by_global_norm_ smooth_l1_loss"])
+)
 def test_every_operator_runs_in_an_environment_without_the_compiler(tmp_path, names):
     command("compile", *names.split(), "--dtype", "float32", "--arch", HOST, "-o", tmp_path / "bundle")
     venv.create(tmp_path / "venv", symlinks=True)

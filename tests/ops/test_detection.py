@@ -1,6 +1,7 @@
 """The losses of detectors: the manual's bounds against plain formulas in float64, and the edges."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import tvmops
-from helpers import assert_close, assert_same
+from calls import FORMULAS, OPERATORS
+from helpers import assert_close, assert_same, python
 from tvmops.checks.suite import stored
 
 BOUND, FLOOR = 1e-5, 1e-25
@@ -291,3 +293,10 @@ def test_no_rows(name):
 def test_bad_input_is_refused_by_name(call, text):
     with pytest.raises(tvmops.Error, match=text):
         call()
+
+
+def test_a_new_process_finds_the_entries_that_it_is_sent():
+    """As the workers of ``compile`` and ``tune`` must."""
+    entries = [entry for name in FORMULAS for entry in OPERATORS[name].entries]
+    done = python(f"import pickle, tvmops; print(*(entry.name for entry in pickle.loads({pickle.dumps(entries)!r})))")
+    assert done.stdout.split() == [entry.name for entry in entries]

@@ -155,10 +155,14 @@ class Entry:
 
 
 _entries: dict[tuple[str, str | None], Entry] = {}
+#: A formula makes its entries when they are first needed. These make those of the operator that they are given.
+entry_makers: list[Callable[[str], object]] = []
 
 
 def entry_named(name: str, formula: str | None = None) -> Entry:
     """The entry of that name and formula, or else the latest of that name."""
+    for make in entry_makers if (name, formula) not in _entries else ():
+        make(name.partition(".")[0])
     return _entries[name, formula]
 
 

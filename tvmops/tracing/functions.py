@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tvmops import nested
-from tvmops.formats.spec import Entry
+from tvmops.formats.spec import Entry, entry_makers
 from tvmops.tracing.routines import Routine
 
 #: The arguments of a call, in the order of the function's parameters. ``target`` and ``out`` come last.
@@ -115,3 +115,11 @@ class Operator(NamedTuple):
 
 #: By name. A user's operator takes the place of an earlier one of its name.
 OPERATORS: dict[str, Operator] = {}
+
+
+def _make_entries(name: str) -> None:
+    if name in OPERATORS and not OPERATORS[name].is_users:
+        OPERATORS[name].find_entries()
+
+
+entry_makers.append(_make_entries)
