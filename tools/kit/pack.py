@@ -28,6 +28,8 @@ LIMIT = 60_000_000
 PACKAGES = ("numpy", "ml_dtypes", "click", "loky", "rich", "threadpoolctl", "platformdirs", "pyopencl", "pytest")
 #: These come first in each step, since the most depends on them.
 FIRST = ("sigmoid_focal_loss", "mul", "softmax_cross_entropy", "linear_cross_entropy", "p_norm")
+#: All the formulas would not fit. These stand for them, one for each loop pattern, and are those that the tests call.
+FORMULAS = ("box_iou_loss", "dice_loss", "quality_focal_loss")
 TESTS = ("runtime/test_real_gpu.py", "arrays/test_device_arrays.py", "calls.py", "helpers.py", "libraries.py")
 #: Python runs this as it starts, in every process of a rehearsal.
 SITECUSTOMIZE = """\
@@ -85,12 +87,14 @@ def add_sources(folder: Path, images: list[candidates.Image]) -> None:
 
 def fill(kit: Path, given: argparse.Namespace) -> None:
     only = selection(given.only)
-    operators, types = only.operators or list(dict.fromkeys([*FIRST, *ops.catalogue()])), only.dtypes or dtypes.FLOATS
+    others = (name for name, operator in ops.catalogue().items() if not operator.definition)
+    operators, types = only.operators or list(dict.fromkeys([*FIRST, *others, *FORMULAS])), only.dtypes or dtypes.FLOATS
     add_wheels(kit / "wheels", given.python)
     add_programs(kit)
     for target in given.targets:
         arch, workloads = getattr(given, target), candidates.chosen(operators, types) if given.trials else []
-        run("tvmops", "compile", *given.only, "--target", target, "--arch", arch, "-o", kit / target)
+        chosen = [*operators, *(f"--dtype={dtype}" for dtype in types)]
+        run("tvmops", "compile", *chosen, "--target", target, "--arch", arch, "-o", kit / target)
         small = []
         for call, small_call in workloads:
             name = Path("candidates", target, f"{call['call']}.zip")
@@ -99,7 +103,7 @@ def fill(kit: Path, given: argparse.Namespace) -> None:
         if target == "cuda":
             images = [image for batch in small for image in candidates.images(batch)]
             add_sources(kit / "rehearsal", [*bundled_images(operators, list(types), arch), *images])
-    # The tests call every operator.
+    # The tests call every operator of the usual kit.
     contents = {"targets": given.targets, "operators": operators, "dtypes": types, "has_tests": not given.only}
     (kit / "kit.json").write_text(json.dumps(contents, indent=1))
 
