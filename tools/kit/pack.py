@@ -121,7 +121,7 @@ def main() -> None:
     given.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         fill(kit := Path(temporary) / "tvmops-kit", given)
-        with tarfile.open(given.output, "w:xz", preset=1) as archive:
+        with tarfile.open(given.output, "w:xz") as archive:
             archive.add(kit, kit.name)
     size = given.output.stat().st_size
     print(f"{given.output}: {size:,} bytes. Unpack it on the machine, and run: python tvmops-kit/check.py")
