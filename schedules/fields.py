@@ -16,8 +16,8 @@ from tvmops.schedules.builder import Body, Expr
 
 #: Terms that a lane or a thread adds in the type of the arithmetic, before the sum goes on in float64.
 RUN = 16
-#: How each kind of reduction combines two values. 0 is neutral for both.
-COMBINE = {"sum": tirx.Add, "max": tirx.Max}
+#: How each kind of reduction combines two values. 0 is neutral for the first two, and only a lean kernel has the last.
+COMBINE = {"sum": tirx.Add, "max": tirx.Max, "peak": tirx.Max}
 #: Gives the value of a tensor's element in a compute's body.
 Read: TypeAlias = Callable[[Expr], Expr]
 

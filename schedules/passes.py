@@ -43,10 +43,11 @@ def of(step: Reduce) -> list[Pass]:
     #: For each field: the longest chain of reductions that ends in it.
     levels: dict[Field, int] = {}
     groups: dict[tuple[int, Field | None], list[Field]] = {}
-    for field in reachable(step.stores.values()):
+    for field in reachable([*step.stores.values(), *(total.inputs[0] for total in step.sums)]):
         needed, is_reduction = field.source.needed if field.source else None, kind_of(field) in COMBINE
         before = (levels[given] for given in (*field.inputs, needed) if given is not None)
-        levels[field] = is_reduction + max(before, default=0)
+        is_online = field.source is not None and field.source.online is not None
+        levels[field] = (is_reduction and not is_online) + max(before, default=0)
         # A total without axes comes from an earlier step.
         if is_reduction and field.axes:
             groups.setdefault((levels[field], needed), []).append(field)

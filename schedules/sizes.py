@@ -20,7 +20,7 @@ class Count:
 
     __add__, __sub__, __mul__, __floordiv__ = _operator("+"), _operator("-"), _operator("*"), _operator("/")
     __lt__, __gt__, __and__ = _operator("<"), _operator(">"), _operator("&&")
-    __or__ = _operator("||")
+    __or__, __lshift__, equals = _operator("||"), _operator("<<"), _operator("==")
     at_most, at_least = _operator("min"), _operator("max")
 
     def pieces(self, length: Count | int) -> Count:
@@ -30,10 +30,9 @@ class Count:
     def rounded_up(self, multiple: int) -> Count:
         return self.pieces(multiple) * multiple
 
-    def power_of_two(self, most: int) -> Count:
-        """The smallest power of two that is no less than this, or `most`, which is one."""
-        steps = ((self > (1 << bit)) * (1 << bit) for bit in range(most.bit_length() - 1))
-        return sum(steps, Count(1))
+    def logarithm(self) -> Count:
+        """The exponent of the smallest power of two that is no less than this."""
+        return combine("bits", self.at_least(1) - 1)
 
     def pick(self, yes: Count | int, no: Count | int) -> Count:
         """`yes` where this is not 0, else `no`."""

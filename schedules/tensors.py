@@ -46,6 +46,8 @@ def _at(field: Field, indices: dict[Axis, Any]) -> Any:
 def _elementwise(field: Field, indices: dict[Axis, Any]) -> Any:
     dtype = (field.inputs or (field,))[-1].dtype
     values = [_at(v, indices) if isinstance(v, Field) else tirx.const(v, dtype) for v in field.arguments]
+    if field.operation.endswith("()"):
+        return tirx.call_pure_extern(field.dtype, field.operation.removesuffix("()"), *values)
     if field.operation in _CONVERSIONS:
         return _CONVERSIONS[field.operation](field.dtype, *values)
     return (_OPERATIONS | _LOGICAL if dtype == "bool" else _OPERATIONS)[field.operation](*values)
@@ -57,7 +59,7 @@ def _reduction(field: Field, indices: dict[Axis, Any]) -> Any:
     ranges = {axis: te.reduce_axis((tirx.const(0, "int64"), extent(axis)), axis.name) for axis in over}
     terms = [_at(given, indices | ranges) for given in field.inputs]
     term = terms[0] * terms[1] if field.source.kind == "product" else terms[0].astype(field.dtype)
-    return (te.max if field.source.kind == "max" else te.sum)(term, axis=list(ranges.values()))
+    return (te.max if field.source.kind in ("max", "peak") else te.sum)(term, axis=list(ranges.values()))
 
 
 def _entry(field: Field, entries: Any, indices: dict[Axis, Any]) -> Any:

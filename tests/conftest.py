@@ -58,6 +58,7 @@ def emulator():
     require_program("g++")
     with _usual_emulator().installed() as installed:
         installed.calls.clear()
+        installed.launched.clear()
         yield installed
 
 

@@ -146,7 +146,7 @@ def _emulated_torch(stack):
         return tensor.as_subclass(CudaTensor) if device == CudaTensor.device else tensor
 
     stack.enter_context(mock.patch("torch.empty", allocate))
-    stack.enter_context(mock.patch("torch.cuda.current_stream", lambda _: types.SimpleNamespace(cuda_stream=STREAM)))
+    stack.enter_context(mock.patch("torch._C._cuda_getCurrentRawStream", lambda _: STREAM, create=True))
     return Torch(lambda tensor: tensor.as_subclass(CudaTensor))
 
 

@@ -12,6 +12,7 @@ mp.mp.dps = 50
 FITS = [
     ("EXP2", "(2ʳ - 1) / r", lambda r: mp.expm1(r * mp.ln2) / r, (-0.5, 0.5), {"float32": 5, "float64": 11}),
     ("LOG1P", "log(1 + e) / e", lambda e: mp.log1p(e) / e, (0, 1), {"float32": 8, "float64": 20}),
+    ("COARSE_LOG1P", "log(1 + e) / e", lambda e: mp.log1p(e) / e, (0, 1), {"float32": 7}),
     (
         "LOG2",
         "log₂(1 + f) / f",

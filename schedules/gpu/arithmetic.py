@@ -75,7 +75,7 @@ class Arithmetic:
         return self._call("bool" if compares else dtype, f"float64_{_BINARY[node]}", a, b)
 
     def function(self, name: str, dtype: str, *arguments: Expr) -> Expr:
-        """``fma``, ``sqrt`` or ``fabs``."""
+        """One that both languages have, such as ``fma``."""
         return self._call(dtype, f"{dtype}_{name}" if dtype in self._carriers else name, *arguments)
 
     def translate(self, node: Expr, read: Read) -> Expr:
@@ -99,6 +99,8 @@ class Arithmetic:
             return self.binary(type(node), type_of(node.a)[0], *translated(node.a, node.b))
         if node.op.name == "tirx.reinterpret":
             return self.reinterpret(self.translate(node.args[0], read), dtype)
+        if node.op.name == "tirx.call_pure_extern":
+            return self._call(dtype, node.args[0].value, *translated(*node.args[1:]))
         if node.op.name in _FUNCTIONS:
             return self.function(_FUNCTIONS[node.op.name], dtype, *translated(*node.args))
         return tirx.call_intrin(dtype, node.op.name, *translated(*node.args))

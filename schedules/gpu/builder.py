@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvmops import dtypes
-from tvmops.schedules.builder import Body, Cell, Expr, index
+from tvmops.schedules.builder import Body, Cell, Expr, index, type_of
 from tvmops.schedules.gpu.arithmetic import Arithmetic
 from tvmops.schedules.gpu.machine import VECTOR_BYTES
 
@@ -44,6 +44,12 @@ class Function(Body):
         self.emit(tirx.Bind(variable, value))
         return variable
 
+    def pinned(self, value: Expr) -> Expr:
+        """On CUDA: `value`, computed here and not again in a loop. All threads must come."""
+        if (dtype := type_of(value)[0]) == "bool":
+            return self.pinned(small(value)) != 0
+        return self.let(tirx.call_extern(dtype, "pinned", value))
+
     def zero(self, dtype: str) -> Cell:
         """A new variable that starts as 0."""
         return self.cell(self.arithmetic.constant(0, dtype))
@@ -55,9 +61,22 @@ class Function(Body):
         self.allocations.append(tirx.AllocBuffer(buffer))
         return Memory(self, buffer.data, None, dtype)
 
+    def call(self, name: str, *arguments: Expr) -> None:
+        """Run a macro or a function of the prelude, which may set the variables among its arguments."""
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *arguments)))
+
     def barrier(self) -> None:
         """Wait for all threads of the block, and for their writes to shared memory."""
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    @contextlib.contextmanager
+    def rolled(self, stop: Expr, start: Expr = 0, step: Expr = 1) -> Iterator[Expr]:
+        """A loop over int32 that the device's compiler must leave as it is."""
+        counter, stop, step = self.cell(small(start)), self.let(stop), self.let(small(step))
+        self.call("ROLLED")
+        with self.repeat_while(counter.value < stop):
+            yield counter.value
+            counter.set(counter.value + step)
 
     @contextlib.contextmanager
     def unrolled(self, count: int) -> Iterator[Expr]:
@@ -106,11 +125,11 @@ class Memory:
         """The vector at an aligned element, as 32-bit words."""
         # They are passed by reference: TVM would repeat a call that returns a vector for each lane.
         words = [word.value for word in new_words(self._f)]
-        self._f.emit(tirx.Evaluate(tirx.call_extern("int32", f"load_{self._scope}", self.pointer_to(at), *words)))
+        self._f.call(f"load_{self._scope}", self.pointer_to(at), *words)
         return words
 
     def store_words(self, at: Expr, words: list[Expr]) -> None:
-        self._f.emit(tirx.Evaluate(tirx.call_extern("int32", f"store_{self._scope}", self.pointer_to(at), *words)))
+        self._f.call(f"store_{self._scope}", self.pointer_to(at), *words)
 
     def unpack(self, words: list[Expr]) -> list[Expr]:
         """The elements in `words`."""

@@ -32,7 +32,7 @@ def member(f: Kernel, groups: Groups) -> Expr:
 
 
 def across(f: Kernel, groups: Groups, node: Any, dtype: str, own: Expr) -> Expr:
-    """The group's values combined by `node`, for which 0 is neutral. All threads must come, and get the result."""
+    """The group's values combined by `node`. All threads must come, and get the result."""
     value, warp = f.cell(own), f.program.machine.warp
 
     def publish() -> Memory:
@@ -42,8 +42,8 @@ def across(f: Kernel, groups: Groups, node: Any, dtype: str, own: Expr) -> Expr:
         return shared
 
     def collect(shared: Memory, start: Expr, stop: Expr, step: Expr) -> None:
-        value.set(f.arithmetic.constant(0, dtype))
-        with f.loop(start, stop, step) as at:
+        value.set(shared.load(start))
+        with f.loop(start + step, stop, step) as at:
             value.set(f.arithmetic.binary(node, dtype, value.value, shared.load(at)))
 
     if warp == 1:

@@ -11,6 +11,8 @@ from tvmops.formats.spec import Knob
 
 #: The bytes that a thread moves at once.
 VECTOR_BYTES = 16
+#: With 1, a kernel has only the simple templates: no lean streaming, and no pipeline or split of a product.
+SIMPLE = Knob("simple", 0, (0, 1))
 
 
 class Machine(NamedTuple):
@@ -24,6 +26,15 @@ class Machine(NamedTuple):
     float64: bool
     #: The types that tensor cores multiply.
     tensor_types: tuple[str, ...]
+
+    @property
+    def has_shuffles(self) -> bool:
+        return self.warp > 1
+
+    @property
+    def has_pipeline(self) -> bool:
+        """Whether it has ``cp.async``, which came together with bfloat16."""
+        return "bfloat16" in self.tensor_types
 
     def threads_knob(self, name: str, most: int = 512) -> Knob:
         """A choice of the threads in a block."""

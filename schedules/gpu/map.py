@@ -6,16 +6,15 @@ The number of blocks depends on the shape alone, and the elements of a thread no
 from __future__ import annotations
 
 import functools
-import operator
 
 from tvm import tirx
 
 from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
-from tvmops.lang.graph import Axes, Map, Scalars
-from tvmops.schedules.builder import Cell, Expr, index, least, pick, quotient
+from tvmops.lang.graph import Axes, Map
+from tvmops.schedules.builder import Cell, Expr, least, pick, quotient
 from tvmops.schedules.fields import RUN, Values, cell_of, computed, is_read_by, kind_of, name_of
-from tvmops.schedules.gpu import collective
+from tvmops.schedules.gpu import sums
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import Reader, VectorReader
@@ -77,26 +76,26 @@ class _Rows:
         return found
 
 
-def _fields(step: Map) -> list[Field]:
+def fields_of(step: Map) -> list[Field]:
     """Those with axes, as far as the ones that the template supplies."""
     roots = [*computed(step.stores.values()), *(total.inputs[0] for total in step.sums)]
     return [field for field in reachable(roots, stop=functools.partial(is_read_by, step)) if field.axes]
 
 
-def _has_cells(step: Map) -> bool:
-    return any(kind_of(field) in ("cell", "cells") for field in (*_fields(step), *step.stores.values()))
+def has_cells(step: Map) -> bool:
+    return any(kind_of(field) in ("cell", "cells") for field in (*fields_of(step), *step.stores.values()))
 
 
-def _lanes(program: Program, step: Map) -> int:
+def lanes_of(program: Program, step: Map) -> int:
     """The positions that a thread takes at a time. A row of cells is a vector already."""
-    return 1 if _has_cells(step) else program.lanes
+    return 1 if has_cells(step) else program.lanes
 
 
 class _RowOfCells:
     """The fields of a `Map` at one row."""
 
     def __init__(self, f: Kernel, step: Map) -> None:
-        self._f, self._read = f, [field for field in _fields(step) if kind_of(field) in ("cell", "operand")]
+        self._f, self._read = f, [field for field in fields_of(step) if kind_of(field) in ("cell", "operand")]
         #: For each of those: the operand that it is, or is a cell of.
         self._operands = {field: field.inputs[0] if field.inputs else field for field in self._read}
         self._readers = {operand: Reader(f, operand) for operand in dict.fromkeys(self._operands.values())}
@@ -114,7 +113,7 @@ class _Elements:
 
     def __init__(self, f: Kernel, step: Map) -> None:
         self._f, self._lanes = f, f.program.lanes
-        fields = _fields(step)
+        fields = fields_of(step)
         self._arrays = {
             field: f.array(name_of(field), field.dtype)
             for field in fields
@@ -147,32 +146,9 @@ class _Elements:
         ]
 
 
-def _join(program: Program, step: Map, tasks: Count, partials: Count) -> None:
-    """Add the tasks' sums in one block, and leave the totals for later steps."""
-    f = program.launch("join", tasks.at_most(1), program.knobs["map_threads"])
-    totals, math = program.reserve(Count(8 * len(step.sums))), f.arithmetic
-    for number, field in enumerate(step.sums):
-        own = f.zero("float64")
-        with f.loop(wide(f.thread), f.slot(tasks), f.threads) as task:
-            part = f.workspace(partials, "float64").load(task * len(step.sums) + number)
-            own.set(math.binary(tirx.Add, "float64", own.value, part))
-        total = collective.across(f, collective.whole_block(f), tirx.Add, "float64", own.value)
-        with f.when(f.thread == 0):
-            scaled = math.binary(tirx.Mul, "float64", total, math.constant(RUN, "float64"))
-            f.workspace(totals, "float64").store(number, scaled)
-        program.scalars[field] = functools.partial(_read_total, tasks, totals, number)
-
-
-def _read_total(tasks: Count, totals: Count, number: int, f: Kernel) -> Expr:
-    total = f.zero("float64")
-    with f.when(f.slot(tasks) > 0):
-        total.set(f.workspace(totals, "float64").load(number))
-    return total.value
-
-
 def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr) -> list[Cell]:
-    """The loop of one of several blocks. It gives this thread's sums."""
-    lanes, fields = _lanes(f.program, step), _RowOfCells(f, step) if _has_cells(step) else _Elements(f, step)
+    """The loop of one of several blocks. It gives this thread's sums, divided by `RUN`."""
+    lanes, fields = lanes_of(f.program, step), _RowOfCells(f, step) if has_cells(step) else _Elements(f, step)
     math, terms = f.arithmetic, [total.inputs[0] for total in step.sums]
     totals, stride = [f.zero("float64") for _ in terms], f.let(blocks * (f.threads * lanes))
     end = size if step.only_if is None else pick(f.uniform(step.only_if), size, 0)
@@ -192,27 +168,17 @@ def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr) -> list[C
     return totals
 
 
+def tasks_of(program: Program, step: Map) -> Count:
+    """The blocks of `step`."""
+    knob, threads = program.knobs, program.knobs["map_threads"]
+    most = min(knob["map_blocks"], sums.most_blocks(program, step.sums, threads))
+    blocks = elements(step.axes).pieces(threads * lanes_of(program, step) * knob["map_vectors"]).at_most(most)
+    return program.derive("tasks", Count(step.when).pick(blocks, 0))
+
+
 def schedule(program: Program, step: Map) -> None:
-    """Add the launches of `step`."""
-    knob, lanes = program.knobs, _lanes(program, step)
-    size = program.derive("size", elements(step.axes))
-    blocks = size.pieces(knob["map_threads"] * lanes * knob["map_vectors"]).at_most(knob["map_blocks"])
-    tasks = program.derive("tasks", Count(step.when).pick(blocks, 0))
-    partials = program.reserve(tasks * (8 * len(step.sums)))
-
-    f = program.launch("map", tasks, knob["map_threads"])
+    """Add the launch of `step`."""
+    size, tasks = program.derive("size", elements(step.axes)), tasks_of(program, step)
+    f = program.launch("map", tasks, program.knobs["map_threads"])
     totals = visit(f, step, f.slot(size), f.task, f.slot(tasks))
-    for number, total in enumerate(totals):
-        joined = collective.across(f, collective.whole_block(f), tirx.Add, "float64", total.value)
-        with f.when(f.thread == 0):
-            f.workspace(partials, "float64").store(f.task * len(totals) + number, joined)
-    if step.sums:
-        _join(program, step, tasks, partials)
-
-
-def schedule_scalars(program: Program, step: Scalars) -> None:
-    """Add the one thread of `step`, where one of its results is wanted."""
-    assert step.require is None, "a device cannot refuse"
-    wanted = functools.reduce(operator.or_, map(Count, step.stores))
-    f = program.launch("scalars", wanted, 1)
-    f.store_results(step.stores, [f.values(lambda _: None)], 0, index(1))
+    sums.Partials(program, step.sums, tasks).leave(f, [total.value for total in totals], RUN)

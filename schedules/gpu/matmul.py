@@ -1,26 +1,31 @@
 """The matrix product: panels in shared memory, and a tile of sums in each thread's registers.
 
 There is a kernel with large tiles and one with small tiles, for results too small to occupy the device with large
-ones. Both add an element's terms in the same order.
+ones. Both add an element's terms in the same order. Where even the small tiles are few, a long sum is split among
+several blocks, and a last launch adds their parts in order.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.formats.spec import Knob
 from tvmops.lang.graph import Matmul
-from tvmops.schedules.builder import Expr
-from tvmops.schedules.gpu import tensor_cores
-from tvmops.schedules.gpu.builder import small
-from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
-from tvmops.schedules.gpu.panels import Block, Panel, Vector
+from tvmops.schedules.builder import Expr, quotient
+from tvmops.schedules.gpu import pipeline, tensor_cores
+from tvmops.schedules.gpu.builder import small, wide
+from tvmops.schedules.gpu.machine import SIMPLE, VECTOR_BYTES, Machine
+from tvmops.schedules.gpu.panels import Block, Panel, Parts, Split, Vector, deliver
 from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.sizes import Count
+
+#: The fewest terms in a part of a split sum, and the multiple of which a part is, which every panel's depth divides.
+_SHORTEST_PART, _PART_STEP = 512, 64
+#: The pipeline counts the terms of a part in int32.
+_LONGEST_PIPELINED = 2**30
 
 
 def knobs(machine: Machine) -> tuple[Knob, ...]:
@@ -30,6 +35,8 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         Knob("matmul_depth_bytes", 64, (32, 64)),  # the length of a panel's lines
         Knob("matmul_large_from", 96, (1, 32, 96, 256, 1024)),  # the fewest large tiles that are worth using
         Knob("matmul_overlap", 1, (0, 1)),  # whether the next panels are staged in registers during the arithmetic
+        Knob("matmul_blocks", 264, (1, 132, 264, 528, 1056)),  # blocks to aim for when the sum is split
+        SIMPLE,
     )
 
 
@@ -39,16 +46,17 @@ def _sides(threads: int) -> tuple[int, int]:
     return down, threads // down
 
 
-def _write(f: Kernel, step: Matmul, vectors: int, /) -> None:
+def _write(f: Kernel, step: Matmul, vectors: int, parts: Parts, /) -> None:
     """A thread owns `vectors` by `vectors` squares of sums. They lie apart, so that a warp's reads do not conflict."""
     dtype = step.product.dtype
     lanes, (down, across) = VECTOR_BYTES // dtypes.ITEMSIZE[dtype], _sides(f.threads)
     terms = f.program.knobs["matmul_depth_bytes"] // dtypes.ITEMSIZE[dtype]
-    block = Block(f, step, down * vectors * lanes, across * vectors * lanes, terms)
-    tiles = {panel: f.shared(terms * (panel.lines + lanes), dtype) for panel in (block.left, block.right)}
+    block = Block(f, step, down * vectors * lanes, across * vectors * lanes, parts)
+    panels = [Panel(f, factor, terms) for factor in (block.left, block.right)]
+    tiles = {panel: f.shared(terms * (panel.lines + lanes), dtype) for panel in panels}
     starts = {
-        block.left: [f.let((tirx.Div(f.thread, small(across)) + n * down) * lanes) for n in range(vectors)],
-        block.right: [f.let(((f.thread & (across - 1)) + n * across) * lanes) for n in range(vectors)],
+        panels[0]: [f.let((tirx.Div(f.thread, small(across)) + n * down) * lanes) for n in range(vectors)],
+        panels[1]: [f.let(((f.thread & (across - 1)) + n * across) * lanes) for n in range(vectors)],
     }
     sums = [[f.zero(dtype) for _ in range(vectors * lanes)] for _ in range(vectors * lanes)]
 
@@ -68,30 +76,71 @@ def _write(f: Kernel, step: Matmul, vectors: int, /) -> None:
 
     def multiply() -> None:
         with f.unrolled(terms) as term:
-            left, right = factors(block.left, term), factors(block.right, term)
+            left, right = (factors(panel, term) for panel in panels)
             for (i, a), (j, b) in itertools.product(enumerate(left), enumerate(right)):
                 sums[i][j].set(f.arithmetic.function("fma", dtype, a, b, sums[i][j].value))
 
-    block.accumulate(put, multiply)
+    block.accumulate(panels, put, multiply)
     for i, row in enumerate(sums):
-        for j, column in enumerate(starts[block.right]):
+        for j, column in enumerate(starts[panels[1]]):
             values = [total.value for total in row[j * lanes : (j + 1) * lanes]]
-            block.store(starts[block.left][i // lanes] + i % lanes, column, values)
+            block.store(starts[panels[0]][i // lanes] + i % lanes, column, values)
+
+
+def _split(program: Program, step: Matmul, tiles: Count) -> Parts:
+    if step.is_steady or program.knobs[SIMPLE.name]:
+        return None
+    (rows, depth), columns = (Count(axis.name) for axis in step.product.inputs[0].axes), Count(step.product.axes[1].name)
+    wanted = (Count(program.knobs["matmul_blocks"]) // tiles.at_least(1)).at_most(depth // _SHORTEST_PART).at_least(1)
+    each = program.derive("part", depth.pieces(wanted).rounded_up(_PART_STEP).at_least(_PART_STEP))
+    count = program.derive("parts", depth.pieces(each).at_least(1))
+    size = count * rows * columns * dtypes.ITEMSIZE[step.product.dtype]
+    return Split(count, each, program.reserve((count > 1).pick(size, 0)))
+
+
+def _join(program: Program, step: Matmul, parts: Split) -> None:
+    """Add the launch in which each thread adds up the parts of one result."""
+    (rows, columns), dtype, threads = step.product.axes, step.product.dtype, program.knobs["matmul_threads"]
+    size = program.derive("size", Count(rows.name) * Count(columns.name))
+    f = program.launch("join", (parts.count > 1).pick(size.pieces(threads), 0), threads)
+    at, total = f.let(f.task * f.threads + wide(f.thread)), f.zero(dtype)
+    row = f.let(quotient(at, f.slot(columns.name)))
+    with f.when(row < f.counted(rows, step.limits)):
+        with f.loop(0, f.slot(parts.count)) as part:
+            more = f.workspace(parts.offset, dtype).load(part * f.slot(size) + at)
+            total.set(f.arithmetic.binary(tirx.Add, dtype, total.value, more))
+        deliver(f, step, at, f.let(at - row * f.slot(columns.name)), [total.value], small(1))
+
+
+def own_knobs(step: Matmul, machine: Machine) -> tuple[Knob, ...]:
+    """The further choices of a product that may be pipelined."""
+    return pipeline.KNOBS if machine.has_pipeline and len(step.factor_types & set(dtypes.HALVES)) == len(step.factor_types) == 1 else ()
 
 
 def schedule(program: Program, step: Matmul) -> None:
     """Add the launches of `step`."""
-    product = step.product
-    write: Callable[[Kernel, Matmul, int], None]
-    if step.factor_types == {program.dtype} and program.dtype in program.machine.tensor_types:
-        write, threads, sides = tensor_cores.write, tensor_cores.THREADS, tensor_cores.SMALL_TILE
+    product, is_simple = step.product, program.knobs[SIMPLE.name]
+    if on_tensor_cores := tensor_cores.takes(step, program.machine, in_pieces=not is_simple):
+        threads, sides = tensor_cores.THREADS, tensor_cores.SMALL_TILE
     else:
-        write, threads = _write, program.knobs["matmul_threads"]
+        threads = program.knobs["matmul_threads"]
         down, across = (side * VECTOR_BYTES // dtypes.ITEMSIZE[product.dtype] for side in _sides(threads))
         sides = down, across
     rows, columns = (Count(axis.name) for axis in product.axes)
     tiles = {scale: rows.pieces(scale * sides[0]) * columns.pieces(scale * sides[1]) for scale in (1, 2)}
     half_empty = (rows < sides[0] + 1) | (columns < sides[1] + 1)
     use_small = program.derive("small", half_empty | (tiles[2] < program.knobs["matmul_large_from"]))
-    write(program.launch("small_tiles", use_small.pick(tiles[1], 0), threads), step, 1)
-    write(program.launch("large_tiles", use_small.pick(0, tiles[2]), threads), step, 2)
+    chosen = program.derive("tiles", use_small.pick(tiles[1], tiles[2]))
+    parts = _split(program, step, chosen)
+    blocks = chosen * (parts.count if parts else 1)
+    may_pipeline = not is_simple and own_knobs(step, program.machine)
+    is_short = Count(product.inputs[0].axes[1].name) < _LONGEST_PIPELINED
+    is_pipelined = program.derive("pipelined", pipeline.fits(step) & is_short if may_pipeline else Count(0))
+    for scale, name, tasks in ((1, "small", use_small.pick(blocks, 0)), (2, "large", use_small.pick(0, blocks))):
+        if may_pipeline:
+            f = program.launch(f"{name}_pipeline", is_pipelined.pick(tasks, 0), pipeline.threads(program, scale))
+            pipeline.write(f, step, scale, parts)
+        f = program.launch(f"{name}_tiles", is_pipelined.pick(0, tasks), threads)
+        (tensor_cores.write if on_tensor_cores else _write)(f, step, scale, parts)
+    if parts:
+        _join(program, step, parts)

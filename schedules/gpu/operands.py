@@ -20,7 +20,8 @@ from tvmops.schedules.gpu.program import Kernel, Program
 HELPER = "tvmops_read_"
 
 
-def _decoded(f: Function, value: Expr, given: str, dtype: str) -> Expr:
+def decoded(f: Function, value: Expr, given: str, dtype: str) -> Expr:
+    """A stored element of the type `given`, as a `dtype`."""
     stored = placeholder((), stored_as(given), Source("array"))
     return f.arithmetic.values(f, {stored: value}.get)[decode(stored, given, dtype)]
 
@@ -34,7 +35,7 @@ def _any_type(program: Program, dtype: str) -> str:
         value = f.zero(dtype)
         for given in dtypes.INTEGERS if dtype == "int64" else dtypes.ALL:
             with f.when(code == dtypes.CODE[given]):
-                value.set(_decoded(f, Memory(f, pointer, offset, stored_as(given)).load(at), given, dtype))
+                value.set(decoded(f, Memory(f, pointer, offset, stored_as(given)).load(at), given, dtype))
         f.emit(tirx.Return(value.value))
         result = ir.PrimType(program.arithmetic.carrier(dtype))
         program.helpers[name] = tirx.PrimFunc([pointer, offset, code, at], f.statements(), result)
@@ -132,7 +133,7 @@ class VectorReader(Reader):
                 with f.when(tirx.all(adjacent, operand.code == dtypes.CODE[given], memory.aligned(at))):
                     vectors = [memory.load_words(at + first) for first in range(0, lanes, memory.lanes)]
                     stored = [value for words in vectors for value in memory.unpack(words)]
-                    set_all(values, [_decoded(f, value, given, self.dtype) for value in stored])
+                    set_all(values, [decoded(f, value, given, self.dtype) for value in stored])
                 otherwise.enter_context(f.otherwise())
             current = f.cell(self.element(at))
             set_all(values, [current.value] * lanes)

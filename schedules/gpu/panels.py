@@ -1,8 +1,8 @@
-"""What both matrix products share: a block's place, and the loop that brings its factors through shared memory."""
+"""What the matrix products share: a block's place, its results, and the simple loop through shared memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -13,9 +13,36 @@ from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, q
 from tvmops.schedules.fields import kind_of, name_of, the_one
 from tvmops.schedules.gpu.builder import new_words, small, wide
 from tvmops.schedules.gpu.program import Kernel
+from tvmops.schedules.sizes import Count
 
 #: Blocks run down this many rows of tiles before they go across, so that those which run together share L2.
 _BAND = 8
+
+
+class Split(NamedTuple):
+    """A long sum in `count` parts of `depth` terms. If there are several, they leave their results at `offset`."""
+
+    count: Count
+    depth: Count
+    offset: Count
+
+
+#: None where no call's sum is split.
+Parts = Split | None
+
+
+class Factor:
+    """A block's `lines` rows of the left factor, or columns of the right one."""
+
+    def __init__(self, f: Kernel, step: Matmul, side: int, first_line: Expr, lines: int) -> None:
+        self.side, self.first_line, self.lines, self.field = side, first_line, lines, step.product.inputs[side]
+        self.stored, axes = the_one("array", self.field), (self.field.axes[side], self.field.axes[1 - side])
+        self.memory, self.has_limited_depth = f.array(name_of(self.stored), self.stored.dtype), axes[1] in step.limits
+        #: How many lines and terms count, and how many it has.
+        self.line_count, self.term_count = (f.counted(axis, step.limits) for axis in axes)
+        self.extent, self.depth = (f.slot(axis.name) for axis in axes)
+        #: Whether the terms of one line are adjacent in memory.
+        self.by_line = f.let(tirx.EQ(f.slot(f"{name_of(self.stored)}_transposed"), index(side)))
 
 
 class Vector(NamedTuple):
@@ -27,20 +54,11 @@ class Vector(NamedTuple):
 
 
 class Panel:
-    """`lines` rows of the left factor, or columns of the right one, by `terms` steps of the depth."""
+    """`terms` steps of a factor's depth, on their way through the threads' registers."""
 
-    def __init__(self, f: Kernel, step: Matmul, side: int, first_line: Expr, lines: int, terms: int) -> None:
-        field = step.product.inputs[side]
-        self._f, self._field, self._stored = f, field, the_one("array", field)
-        self.line_count, self.term_count = (f.counted(field.axes[n], step.limits) for n in (side, 1 - side))
-        self.memory, self.lines, self.terms = f.array(name_of(self._stored), self._stored.dtype), lines, terms
-        self._first_line, self._extent, self._depth = (
-            first_line,
-            *(f.slot(field.axes[n].name) for n in (side, 1 - side)),
-        )
-        #: Whether the terms of one line are adjacent in memory.
-        self.by_line = f.let(tirx.EQ(f.slot(f"{name_of(self._stored)}_transposed"), index(side)))
-        lanes = self.memory.lanes
+    def __init__(self, f: Kernel, factor: Factor, terms: int) -> None:
+        self._f, self.factor, self.lines, self.terms, self.by_line = f, factor, factor.lines, terms, factor.by_line
+        lanes, lines = factor.memory.lanes, factor.lines
         self._count, self._vectors = lines * terms // lanes, []
         for first in range(0, self._count, f.threads):
             number = f.let(f.thread + first)
@@ -56,65 +74,88 @@ class Panel:
 
     def fetch(self, first_term: Expr) -> None:
         """Start to load this thread's vectors. What lies outside the matrix is 0."""
-        f = self._f
+        f, own = self._f, self.factor
         for vector in self.vectors():
-            line, term = f.let(self._first_line + wide(vector.line)), f.let(first_term + wide(vector.term))
-            at = pick(self.by_line, line * self._depth + term, term * self._extent + line)
-            left = pick(self.by_line, self.term_count - term, self.line_count - line)
-            count = pick(tirx.all(line < self.line_count, term < self.term_count), least(left, self.memory.lanes), 0)
-            self.memory.fetch(vector.words, f.let(at), f.let(small(count)))
+            line, term = f.let(own.first_line + wide(vector.line)), f.let(first_term + wide(vector.term))
+            at = pick(self.by_line, line * own.depth + term, term * own.extent + line)
+            left = pick(self.by_line, own.term_count - term, own.line_count - line)
+            count = pick(tirx.all(line < own.line_count, term < own.term_count), least(left, own.memory.lanes), 0)
+            own.memory.fetch(vector.words, f.let(at), f.let(small(count)))
 
     def decoded(self, vector: Vector) -> list[Expr]:
         """The vector's elements, in the type of the arithmetic."""
-        stored = self.memory.unpack([word.value for word in vector.words])
-        return [self._f.values({self._stored: value}.get)[self._field] for value in stored]
+        stored = self.factor.memory.unpack([word.value for word in vector.words])
+        return [self._f.values({self.factor.stored: value}.get)[self.factor.field] for value in stored]
+
+
+def deliver(f: Kernel, step: Matmul, at: Expr, column: Expr, sums: Sequence[Expr], count: Expr) -> None:
+    """Write the results of the first `count` of some adjacent, whole sums."""
+    known = {step.product: sums}
+    for field in reachable([step.store], stop=lambda field: field is step.product):
+        if kind_of(field) == "array":
+            given = f.array(name_of(field), field.dtype)
+            known[field] = given.begin_read(at if field.axes[1:] else column, count, len(sums))()
+    lanes = ({field: values[lane] for field, values in known.items()} for lane in range(len(sums)))
+    f.array(step.name, step.store.dtype).write(at, [f.values(lane.get)[step.store] for lane in lanes], count)
 
 
 class Block:
-    """One tile of the result, `height` by `width`."""
+    """One tile of the result, `height` by `width`, and one part of its sums."""
 
-    def __init__(self, f: Kernel, step: Matmul, height: int, width: int, terms: int) -> None:
-        self._f, self._step, self.product = f, step, step.product
+    def __init__(self, f: Kernel, step: Matmul, height: int, width: int, parts: Parts) -> None:
+        self._f, self._step, self._parts = f, step, parts
         f.resident_threads = f.threads
-        self._rows, self._columns = (f.slot(axis.name) for axis in self.product.axes)
+        self._rows, self._columns = (f.slot(axis.name) for axis in step.product.axes)
         down, across = quotient(self._rows + (height - 1), height), f.let(quotient(self._columns + (width - 1), width))
-        top, number = f.let(quotient(f.task, across * _BAND) * _BAND), f.let(remainder(f.task, across * _BAND))
+        self._part = f.let(quotient(f.task, down * across)) if parts else index(0)
+        tile = f.let(f.task - self._part * down * across)
+        top, number = f.let(quotient(tile, across * _BAND) * _BAND), f.let(remainder(tile, across * _BAND))
         band = f.let(least(down - top, _BAND))
         self._row, self._column = f.let((top + remainder(number, band)) * height), f.let(quotient(number, band) * width)
-        self.left = Panel(f, step, 0, self._row, height, terms)
-        self.right = Panel(f, step, 1, self._column, width, terms)
+        self.left, self.right = Factor(f, step, 0, self._row, height), Factor(f, step, 1, self._column, width)
+        self.first_term, end = index(0), self.left.term_count
+        if parts:
+            self.first_term = f.let(self._part * f.slot(parts.depth))
+            end = least(end, self.first_term + f.slot(parts.depth))
+        #: A tile beyond the rows that count has no terms.
+        self.end_term = f.let(pick(self._row < self.left.line_count, end, self.first_term))
 
-    def accumulate(self, put: Callable[[Panel, Vector], None], multiply: Callable[[], None]) -> None:
+    def has_orders(self, orders: Sequence[bool]) -> Expr:
+        """Whether each factor's `by_line` is as given."""
+        pairs = zip((self.left, self.right), orders, strict=True)
+        return tirx.all(*(factor.by_line if order else tirx.Not(factor.by_line) for factor, order in pairs))
+
+    def accumulate(
+        self, panels: Sequence[Panel], put: Callable[[Panel, Vector], None], multiply: Callable[[], None]
+    ) -> None:
         """For each step of the depth, `put` both panels in shared memory and `multiply`."""
-        f, terms = self._f, self.left.terms
-        overlap, panels = f.program.knobs["matmul_overlap"], (self.left, self.right)
-        end = pick(self._row < self.left.line_count, self.left.term_count, -terms)
+        f, terms, overlap = self._f, panels[0].terms, self._f.program.knobs["matmul_overlap"]
         # With overlap, the first round only loads.
-        with f.loop(-terms * overlap, end, terms) as first:
+        start = pick(self.first_term < self.end_term, self.first_term - terms * overlap, self.end_term)
+        with f.loop(start, self.end_term, terms) as first:
             for panel in () if overlap else panels:
                 panel.fetch(first)
-            with f.when(first >= 0):
+            with f.when(first >= self.first_term):
                 for panel in panels:
                     for vector in panel.vectors():
                         put(panel, vector)
             f.barrier()
             for panel in panels if overlap else ():
                 panel.fetch(first + terms)
-            with f.when(first >= 0):
+            with f.when(first >= self.first_term):
                 multiply()
             f.barrier()
 
     def store(self, row: Expr, column: Expr, sums: list[Expr]) -> None:
         """Write adjacent results, from a place in the tile."""
-        f, store = self._f, self._step.store
+        f, parts = self._f, self._parts
         row, column = f.let(self._row + wide(row)), f.let(self._column + wide(column))
         with f.when(row < self.left.line_count):
             count = f.let(small(greatest(least(self._columns - column, len(sums)), 0)))
-            memory, at = f.array(self._step.name, store.dtype), f.let(row * self._columns + column)
-            known = {self.product: sums}
-            for field in reachable([store], stop=lambda field: field is self.product):
-                if kind_of(field) == "array":
-                    given = f.array(name_of(field), field.dtype)
-                    known[field] = given.begin_read(at if field.axes[1:] else column, count, len(sums))()
-            lanes = ({field: values[lane] for field, values in known.items()} for lane in range(len(sums)))
-            memory.write(at, [f.values(lane.get)[store] for lane in lanes], count)
+            at = f.let(row * self._columns + column)
+            with f.when(f.slot(parts.count) == 1 if parts else tirx.const(True)):
+                deliver(f, self._step, at, column, sums, count)
+            if parts:
+                with f.otherwise():
+                    memory = f.workspace(parts.offset, self._step.product.dtype)
+                    memory.write(self._part * self._rows * self._columns + at, sums, count)

@@ -12,15 +12,16 @@ from tvm import ir, tirx
 
 from tvmops import dtypes
 from tvmops.formats.plan import Launch, Plan
-from tvmops.lang.field import Axis, Field
+from tvmops.formats.spec import Usage
+from tvmops.lang.field import Axis, Field, reachable
 from tvmops.lang.graph import Graph, Limits
 from tvmops.schedules.builder import Expr, least
-from tvmops.schedules.fields import Values, columns_of, name_of, supply_uniform
+from tvmops.schedules.fields import Values, columns_of, kind_of, name_of, supply_uniform
 from tvmops.schedules.gpu.arithmetic import Arithmetic
 from tvmops.schedules.gpu.builder import POINTER, Function, Memory, small, wide
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
 from tvmops.schedules.planner import Planner
-from tvmops.schedules.sizes import Count
+from tvmops.schedules.sizes import Count, combine
 
 
 class Program(Planner):
@@ -37,7 +38,13 @@ class Program(Planner):
         self.helpers: dict[str, Any] = {}
         #: How a kernel reads each sum of an earlier step.
         self.scalars: dict[Field, Callable[[Kernel], Expr]] = {}
+        #: The sums that a kernel of many blocks reads.
+        self.widely_read: set[Field] = set()
+        #: While lean kernels are written: the calls that they are for, and what else they need of a call.
+        self.usage, self.is_first_usage, self.requirements = Usage(), True, list[Count]()
         self._launches: list[tuple[Kernel, Count]] = []
+        #: How many of the launches have their calls, and whether a call is still left for later ones.
+        self._settled, self._is_left = 0, Count(1)
 
     def launch(self, role: str, tasks: Count, threads: int) -> Kernel:
         """A new kernel, which runs after the earlier ones."""
@@ -45,10 +52,19 @@ class Program(Planner):
         self._launches.append((kernel, tasks))
         return kernel
 
+    def settle(self) -> bool:
+        """Give the new launches those calls that meet their `requirements`, and say whether any others are left."""
+        requirements, self.requirements = list(dict.fromkeys(self.requirements)), []
+        is_taken = self.derive("taken", combine("&&", self._is_left, *requirements))
+        new, self._settled = slice(self._settled, None), len(self._launches)
+        self._launches[new] = [(kernel, is_taken.pick(tasks, 0)) for kernel, tasks in self._launches[new]]
+        self._is_left = self.derive("left", is_taken.pick(0, self._is_left))
+        return bool(requirements)
+
     def finish(self) -> tuple[dict[str, Any], Plan]:
         """The TIR functions by name, and their plan."""
         launches = (
-            Launch(kernel.name, tasks.size, threads=kernel.threads, arguments=tuple(kernel.arguments))
+            Launch(kernel.name, tasks.size, kernel.extra_bytes, threads=kernel.threads, arguments=(*kernel.arguments,))
             for kernel, tasks in self._launches
         )
         return self.helpers | {kernel.name: kernel.finish() for kernel, _ in self._launches}, self.plan(tuple(launches))
@@ -62,6 +78,11 @@ class Kernel(Function):
         self.program, self.threads = program, threads
         #: The threads that a multiprocessor must have registers for. Left to guess, CUDA's assembler spills some.
         self.resident_threads = 256 if program.precision == "float64" else 512
+        #: Shared memory beyond what it declares.
+        self.extra_bytes = 0
+        #: Whether it keeps what its loops do not change in registers: see `Function.pinned`.
+        self.pins = False
+        self._pinned: dict[Field, Expr] = {}
         self.arguments: dict[str, tuple[Expr, ...]] = {}
         self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self._first_task = tirx.Var("first_task", "int64")
@@ -84,6 +105,10 @@ class Kernel(Function):
             return self.computed[name][0]
         variable = tirx.Var(re.sub(r"\W", "_", name), self.arithmetic.carrier(dtype))
         return self.arguments.setdefault(name, (variable,))[0]
+
+    def small_slot(self, name: str | Count) -> Expr:
+        """A `slot` that is known to fit an int32."""
+        return small(self.slot(name))
 
     def address(self, name: str) -> tuple[Expr, Expr]:
         """The pointer and the offset of a slot that holds an address."""
@@ -117,7 +142,25 @@ class Kernel(Function):
     def uniform(self, field: Field) -> Expr:
         """A field without axes, computed on entry."""
         with self.on_entry():
-            return self._uniform[field]
+            is_computed = not kind_of(field) and any(one.source for one in reachable([field]))
+            if self.pins and is_computed and field.dtype in ("float32", "int32", "bool") and field not in self._pinned:
+                self._pinned[field] = self.pinned(self._uniform[field])
+            return self._pinned.get(field, self._uniform[field])
+
+    @contextlib.contextmanager
+    def pinning(self, pins: bool) -> Iterator[None]:
+        """Set `pins` within the block, if the device can."""
+        before, self.pins = self.pins, pins and self.program.machine.has_shuffles
+        yield
+        self.pins = before
+
+    def base(self, memory: Memory, at: Expr) -> Expr:
+        """The address of an element, for the macros that take 32-bit offsets from it."""
+        pointer = memory.pointer_to(at)
+        if not self.pins:
+            return pointer
+        bits = self.pinned(tirx.call_pure_extern("uint64", "address_bits", pointer))
+        return tirx.call_pure_extern("uint64", "with_bits", pointer, bits)
 
     def counted(self, axis: Axis, limits: Limits) -> Expr:
         """How many positions of an axis count. It may be less than 0."""

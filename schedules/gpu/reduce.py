@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from tvm import tirx
 
@@ -40,27 +39,34 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
     )
 
 
-class _Cuts:
+class Cuts:
     """How results and their axis are shared among threads and blocks."""
 
-    members: Count
+    #: A group has 2 to the power of this many members.
+    member_bits: Count
     results: Count
     tiles: Count
     chunk: Count
+    chunks: Count
+    partials: dict[Field, Count]
+    totals: dict[Field, Count]
 
     def __init__(self, step: Reduce) -> None:
         self.step, self.passes = step, passes.of(step)
 
 
-class _Template(_Cuts):
+class Template(Cuts):
+    """The cuts of a step that has launches of its own."""
+
     def __init__(self, program: Program, step: Reduce) -> None:
         super().__init__(step)
         knob = program.knobs
         outer, length, inner = passes.extents(step)
         self.threads, share = knob["reduce_threads"], program.lanes * knob["reduce_vectors"]
-        beside = inner.power_of_two(min(knob["reduce_columns"], self.threads))
-        members = length.pieces(share).power_of_two(self.threads).at_most(Count(self.threads) // beside)
-        self.members, self.results = program.derive("members", members), program.derive("results", outer * inner)
+        beside = inner.at_most(min(knob["reduce_columns"], self.threads)).logarithm()
+        bits = length.pieces(share).logarithm().at_most(Count(self.threads.bit_length() - 1) - beside)
+        self.member_bits, self.results = program.derive("member_bits", bits), program.derive("results", outer * inner)
+        self.members = Count(1) << self.member_bits
         self.tiles = program.derive("tiles", self.results.pieces(Count(self.threads) // self.members))
         wanted = (self.tiles < knob["reduce_blocks"] // 4).pick(
             Count(knob["reduce_blocks"]).pieces(self.tiles.at_least(1)), 1
@@ -79,34 +85,45 @@ class _Template(_Cuts):
         self.totals = {field: program.reserve(size) for field in self.partials}
 
 
-class _Thread:
-    """One thread of a kernel, with its result and its chunk of the axis."""
+class Thread:
+    """One thread of a kernel, with its result and its chunk of the axis. Unless it `is_split`, that is all of it."""
 
-    def __init__(self, template: Any, f: Kernel) -> None:
-        self.template, self.f = template, f
-        self.length, self.inner = (*(f.slot(axis.name) for axis in template.step.axes[1:]), index(1))[:2]
-        members = f.let(small(f.slot(template.members)))
-        count, along = f.let(tirx.Div(small(f.threads), members)), self.inner == 1
+    #: Whether it is known to have rows, and no inner axis.
+    has_rows = False
+    #: For the names of its kernels.
+    prefix = ""
+
+    def __init__(self, template: Cuts, f: Kernel, is_split: bool = False) -> None:
+        self.template, self.f, (rows, axis, *inner), limits = template, f, template.step.axes, template.step.limits
+        self.length, self.inner = f.slot(axis.name), f.slot(inner[0].name) if inner and not self.has_rows else index(1)
+        bits, along = f.let(f.small_slot(template.member_bits)), f.let(tirx.EQ(self.inner, index(1)))
+        members, count = f.let(small(1) << bits), f.let(small(f.threads) >> bits)
         self.groups = collective.Groups(members, f.let(pick(along, small(1), count)))
-        self.member = wide(collective.member(f, self.groups))
-        group = pick(along, tirx.Div(f.thread, members), f.thread & (count - 1))
-        self.chunk = f.let(quotient(f.task, f.slot(template.tiles)))
+        across = f.thread >> (f.threads.bit_length() - 1 - bits)
+        self.member = wide(f.let(pick(along, f.thread & (members - 1), across)))
+        group = pick(along, f.thread >> bits, f.thread & (count - 1))
+        self.chunk = f.let(quotient(f.task, f.slot(template.tiles))) if is_split else index(0)
         self.result = f.let((f.task - self.chunk * f.slot(template.tiles)) * wide(count) + wide(group))
         self.active = f.let(self.result < f.slot(template.results))
-        (rows, along, *_), limits = template.step.axes, template.step.limits
-        self.end = f.counted(along, limits)
+        self.end = f.counted(axis, limits)
         if rows in limits:
             self.end = f.let(pick(self.result < f.counted(rows, limits) * self.inner, self.end, 0))
         #: The results of the passes so far.
         self.known: dict[Field, Expr] = {}
 
-    def _values(self) -> Values:
+    def operand(self, field: Field) -> Expr:
+        """The value of one that has a value for each result."""
+        return Reader(self.f, field).at(self.result)
+
+    def values(self) -> Values:
         """An evaluator of the fields that have one value for each result."""
         f = self.f
 
         def supply(field: Field) -> Expr | None:
             if kind_of(field) == "operand":
-                return Reader(f, field).at(self.result)
+                return self.operand(field)
+            if kind_of(field) == "table":
+                return f.look_up(field, *(values[given] for given in field.inputs[:2]))
             if kind_of(field) != "array":
                 return self.known.get(field)
             value = f.zero(field.dtype)
@@ -114,7 +131,14 @@ class _Thread:
                 value.set(f.array(name_of(field), field.dtype).load(self.result))
             return value.value
 
-        return f.values(supply)
+        values = f.values(supply)
+        return values
+
+    def takes_part(self, work: Pass) -> Expr:
+        """Whether this thread has anything to do in a pass."""
+        conditions = [self.active, *([] if work.needed is None else [self.values()[work.needed]])]
+        conditions += [functools.reduce(tirx.Or, map(self.f.wanted, work.stores))] if work.stores else []
+        return tirx.all(*conditions)
 
     def recall(self, earlier: Iterable[Pass]) -> None:
         """Read the results of passes that earlier launches made."""
@@ -131,9 +155,7 @@ class _Thread:
         def add(field: Field, value: Expr) -> None:
             own[field].set(f.arithmetic.binary(COMBINE[kind_of(field)], field.dtype, own[field].value, value))
 
-        conditions = [self.active, *([] if work.needed is None else [self._values()[work.needed]])]
-        conditions += [functools.reduce(tirx.Or, map(f.wanted, work.stores))] if work.stores else []
-        with f.when(tirx.all(*conditions)):
+        with f.when(self.takes_part(work)):
             visit(add)
         for field, cell in own.items():
             self.known[field] = collective.across(f, self.groups, COMBINE[kind_of(field)], field.dtype, cell.value)
@@ -171,7 +193,7 @@ class _Thread:
         together = RUN // lanes if len(work.reductions) == 1 and not operands else 1
 
         def visit(add: Callable[[Field, Expr], None]) -> None:
-            outside, readers = self._values(), {field: VectorReader(f, field, lanes) for field in operands}
+            outside, readers = self.values(), {field: VectorReader(f, field, lanes) for field in operands}
             given, column = {field: outside[field] for field in work.given}, f.let(remainder(self.result, self.inner))
             origin = f.let((self.result - column) * self.length + column)
             first, stride = f.let(self.chunk * f.slot(self.template.chunk)), f.let(wide(self.groups.members) * lanes)
@@ -221,41 +243,46 @@ class _Thread:
         """Compute and write the results."""
         if stores := passes.result_stores(self.template.step):
             with self.f.when(tirx.all(self.active, self.member == 0)):
-                self.f.store_results(stores, [self._values()], self.result, index(1))
+                self.f.store_results(stores, [self.values()], self.result, index(1))
+
+    def run(self) -> None:
+        """Make every pass, and write the results."""
+        for work in self.template.passes:
+            self.sweep(work)
+        self.finish()
 
 
-def one_row_a_block(f: Kernel, step: Reduce) -> None:
+def one_row_a_block(f: Kernel, step: Reduce, kind: type[Thread] = Thread) -> None:
     """Write the whole step into `f`, for rows of at most `PIECE` elements."""
-    cuts, derive = _Cuts(step), f.program.derive
-    cuts.members, cuts.chunk = derive("members", Count(f.threads)), derive("chunk", Count(PIECE))
-    cuts.results = cuts.tiles = Count(step.axes[0].name)
-    thread = _Thread(cuts, f)
-    for work in cuts.passes:
-        thread.sweep(work)
-    thread.finish()
+    cuts = Cuts(step)
+    cuts.member_bits = f.program.derive("member_bits", Count(f.threads.bit_length() - 1))
+    cuts.chunk, cuts.results = f.program.derive("chunk", Count(PIECE)), Count(step.axes[0].name)
+    cuts.tiles = cuts.results
+    kind(cuts, f).run()
 
 
-def schedule(program: Program, step: Reduce) -> None:
-    """Add the launches of `step`."""
-    template = _Template(program, step)
-    split = (template.chunks > 1).pick(template.tiles, 0)
-
-    def begin(role: str, tasks: Count) -> _Thread:
-        return _Thread(template, program.launch(role, tasks, template.threads))
-
-    whole, last = begin("reduce", template.tiles - split), sum(bool(work.reductions) for work in template.passes) - 1
+def split(program: Program, template: Template, sweepers: Callable[[Pass], Iterable[tuple[type[Thread], Count]]]) -> None:
+    """Add the launches for an axis that is cut. `sweepers` gives the kinds of a pass, each with where it applies."""
+    tiles = (template.chunks > 1).pick(template.tiles, 0)
+    last = sum(bool(work.reductions) for work in template.passes) - 1
     for number, work in enumerate(template.passes):
-        whole.sweep(work)
-
-        thread = begin("sweep", split * template.chunks)
-        thread.recall(template.passes[:number])
-        thread.sweep(work)
-        thread.keep(template.partials, work)
+        for kind, applies in sweepers(work):
+            f = program.launch(f"{kind.prefix}sweep", applies.pick(tiles * template.chunks, 0), template.threads)
+            thread = kind(template, f, is_split=True)
+            thread.recall(template.passes[:number])
+            thread.sweep(work)
+            thread.keep(template.partials, work)
         if work.reductions:
-            thread = begin("join", split)
+            thread = Thread(template, program.launch("join", tiles, template.threads))
             thread.recall(template.passes[:number])
             thread.join(work)
             thread.keep(template.totals, work)
             if number == last:
                 thread.finish()
-    whole.finish()
+
+
+def schedule(program: Program, step: Reduce) -> None:
+    """Add the launches of `step`."""
+    template = Template(program, step)
+    Thread(template, program.launch("reduce", (template.chunks > 1).pick(0, template.tiles), template.threads)).run()
+    split(program, template, lambda _: [(Thread, Count(1))])

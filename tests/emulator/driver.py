@@ -21,6 +21,7 @@ _CONTEXT = 0x1000
 _STREAMS = {"cuLaunchKernel": 8, "cuStreamSynchronize": 0, "cuEventRecord": 1}
 _ERRORS = "INVALID_VALUE OUT_OF_MEMORY NOT_INITIALIZED NO_DEVICE INVALID_DEVICE INVALID_IMAGE INVALID_CONTEXT"
 _ERRORS += " INVALID_HANDLE NOT_FOUND ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS NOT_READY UNKNOWN"
+_ERRORS += " STREAM_CAPTURE_UNSUPPORTED STREAM_CAPTURE_IMPLICIT"
 
 
 @functools.cache
@@ -76,6 +77,9 @@ class Emulator:
         self._limits = {**attributes, "MAX_GRID_DIM_X": most_blocks}
         self._thread, self._lock = threading.local(), threading.RLock()
         self._sources, self._handles, self.memory, self.calls = {}, [], {}, []
+        #: The name of each kernel that was launched.
+        self.launched = []
+        self._captured = None
         self._pending = []
         #: The device of each stream that a library has made.
         self.streams = {}
@@ -109,10 +113,26 @@ class Emulator:
         ):
             yield self
 
+    @contextlib.contextmanager
+    def capturing(self, stream):
+        """As for a CUDA graph, launches are kept and not run, and nothing may wait or allocate. It gives their replay."""
+        launches = []
+        self._captured = stream, launches
+
+        def replay():
+            assert not any(launch() for launch in launches)
+
+        try:
+            yield replay
+        finally:
+            self._captured = None
+
     def _exported(self, name):
         def call(*arguments):
             try:
                 _require(self._initialised or name in ("cuInit", "cuGetErrorName"), "NOT_INITIALIZED")
+                is_refused = self._captured and name.startswith(("cuMem", "cuStream", "cuEvent"))
+                _require(not is_refused, "STREAM_CAPTURE_UNSUPPORTED")
                 self.calls.append((name, arguments[_STREAMS[name]] if name in _STREAMS else None))
                 with self._lock:
                     return getattr(self, name)(*arguments) or 0
@@ -194,7 +214,7 @@ class Emulator:
         (source, arch), (major, minor, _) = known[0], self._limits.values()
         built = divmod(int(arch.partition("_")[2]), 10)
         _require(built <= (major, minor) and (built[0] == major or arch.startswith("compute")), "NO_BINARY_FOR_GPU")
-        self._new_handle(handle, "module", module.load(self.edit(source)))
+        self._new_handle(handle, "module", module.load(self.edit(source), arch))
 
     def edit(self, source):
         """A test can plant a fault here."""
@@ -205,20 +225,32 @@ class Emulator:
         _require(function, "NOT_FOUND")
         self._new_handle(handle, "function", function)
 
+    def cuFuncSetAttribute(self, handle, attribute, value):
+        assert attribute == header.constant("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"), "not emulated"
+        # The least that any GPU from sm_80 on allows.
+        _require(value <= 99 << 10)
+        self._behind(handle, "function").most_shared_bytes = value
+
     def cuLaunchKernel(self, handle, *arguments):
         blocks, grid_y, grid_z, threads, block_y, block_z, dynamic_bytes, stream, pointers, extra = arguments
         function, settings = self._behind(handle, "function"), {}
         self._current(stream)
         _require(1 <= blocks <= self._limits["MAX_GRID_DIM_X"] and 1 <= threads <= function.most_threads)
-        _require(not (pointers and extra))
-        assert (grid_y, grid_z, block_y, block_z, dynamic_bytes, pointers) == (1, 1, 1, 1, 0, None), "not emulated"
+        _require(not (pointers and extra) and dynamic_bytes <= function.most_shared_bytes)
+        assert (grid_y, grid_z, block_y, block_z, pointers) == (1, 1, 1, 1, None), "not emulated"
         while (key := c_size_t.from_address(extra).value) != header.constant("CU_LAUNCH_PARAM_END_AS_INT"):
             settings[key], extra = c_size_t.from_address(extra + 8).value, extra + 16
         buffer, size = (
             settings[header.constant(f"CU_LAUNCH_PARAM_BUFFER_{key}_AS_INT")] for key in ("POINTER", "SIZE")
         )
-        _require(c_size_t.from_address(size).value == function.parameter_bytes <= 4096)
-        return function.run(ctypes.string_at(buffer, function.parameter_bytes), blocks, threads)
+        _require(c_size_t.from_address(size).value == function.parameter_bytes <= 32764)
+        self.launched.append(function.name)
+        parameters = ctypes.string_at(buffer, function.parameter_bytes)
+        launch = functools.partial(function.run, parameters, blocks, threads, dynamic_bytes)
+        if self._captured is None:
+            return launch()
+        _require(stream == self._captured[0], "STREAM_CAPTURE_IMPLICIT")
+        return self._captured[1].append(launch)
 
     def cuMemAlloc(self, address, size):
         self._current()

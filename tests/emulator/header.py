@@ -7,7 +7,7 @@ from pathlib import Path
 
 _SCALARS = {"int": ctypes.c_int, "unsigned int": ctypes.c_uint, "size_t": ctypes.c_size_t}
 _SCALARS |= {"CUdeviceptr": ctypes.c_uint64} | dict.fromkeys(
-    ("CUresult", "CUdevice", "CUdevice_attribute"), ctypes.c_int
+    ("CUresult", "CUdevice", "CUdevice_attribute", "CUfunction_attribute"), ctypes.c_int
 )
 _SCALARS |= dict.fromkeys(("CUcontext", "CUmodule", "CUfunction", "CUstream", "CUevent"), ctypes.c_void_p)
 

@@ -8,12 +8,11 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build" / "test-cache" / "emulator"
 _CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-globals=0"]
-_CHECKED += ["--param=asan-stack=0", "-include", "language.h", "-I", str(HERE / "include")]
+_CHECKED += ["--param=asan-stack=0", "-include", "language.h", "-include", "instructions.h", "-I", str(HERE / "include")]
 
 
 def _library(source, flags, mode=ctypes.RTLD_LOCAL):
@@ -40,26 +39,52 @@ def machine():
     return library
 
 
-class Function(NamedTuple):
-    name: str
-    library: ctypes.CDLL
-    most_threads: int
-    parameter_bytes: int
-
-    def run(self, parameters, blocks, threads):
-        entry = self.library[f"enter_{self.name}"]
-        return machine().emulated_launch(entry, parameters, blocks, threads, self.library.shared_range)
+def _operand(text, values):
+    """An operand of an instruction as C++: a value, an address in brackets, or a list in braces."""
+    return re.sub(r"%(\d+)", lambda number: f"({values[int(number[1])]})", text.strip("[]{} "))
 
 
-def load(source):
+def _instruction(match):
+    """Inline assembly as a call of its model in ``instructions.h``, whose name is the instruction's with _ for dots."""
+    text = "".join(re.findall(r'"([^"]*)"', match[1]))
+    values = re.findall(r'"[=+]?[rlfn]"\((\w+)\)', match[2] or "")
+    name, _, operands = text.strip("; ").partition(" ")
+    arguments = (_operand(one, values) for one in re.findall(r"\{[^}]*\}|[^,{]*[^,{ ]", operands))
+    return f"ptx::{name.replace('.', '_')}({', '.join(arguments)});"
+
+
+def translated(source):
+    """`source` with no assembly, and with the launch's shared memory."""
+    source = re.sub(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)\s*(:[^;]*)?\);', _instruction, source)
+    return re.sub(r"extern __shared__ .* (\w+)\[\];", r"#define \1 ((uchar *)emulated_dynamic_shared())", source)
+
+
+class Function:
+    """One kernel. It is compiled when it is first launched, since a call launches few of its module's."""
+
+    def __init__(self, name, bound, declared, source):
+        self.name, self.most_threads, self.most_shared_bytes = name, int(bound or 1024), 48 << 10
+        arguments, self.parameter_bytes = [], 0
+        for kind in (one.strip().rpartition(" ")[0].removeprefix("const __grid_constant__ ") for one in declared.split(",")):
+            # So each parameter lies right after the one before.
+            assert re.fullmatch(r".*\*|int64_t|double|Packed<\d+>", kind), kind
+            arguments.append(f"parameter<{kind}>(buffer, {self.parameter_bytes})")
+            self.parameter_bytes += 8 * int(kind[7:-1] if kind.startswith("Packed") else 1)
+        self._source = f'{source}\nextern "C" void enter(const char *buffer) {{ {name}({", ".join(arguments)}); }}'
+
+    @functools.cached_property
+    def _library(self):
+        return _library(self._source, _CHECKED)
+
+    def run(self, parameters, blocks, threads, shared_bytes):
+        library = self._library
+        return machine().emulated_launch(library.enter, parameters, blocks, threads, library.shared_range, shared_bytes)
+
+
+def load(source, arch):
     """The kernels of `source`, by name."""
     machine()
-    kernels = re.findall(r"__global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\) \{", source)
-    types = {name: [one.strip().rpartition(" ")[0] for one in declared.split(",")] for _, name, declared in kernels}
-    for name, each in types.items():
-        # So each parameter lies right after the one before.
-        assert all(kind.endswith("*") or kind in ("int64_t", "double") for kind in each), each
-        arguments = ", ".join(f"parameter<{kind}>(buffer, {8 * number})" for number, kind in enumerate(each))
-        source += f'\nextern "C" void enter_{name}(const char *buffer) {{ {name}({arguments}); }}'
-    library = _library(source, _CHECKED)
-    return {name: Function(name, library, int(bound or 1024), 8 * len(types[name])) for bound, name, _ in kernels}
+    kernel = r'^extern "C" __global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\)(?:;|( \{\n.*?^\}))$'
+    kernel = re.compile(kernel, re.MULTILINE | re.DOTALL)
+    rest = f"#define __CUDA_ARCH__ {arch.partition('_')[2]}0\n{translated(kernel.sub('', source))}"
+    return {one[2]: Function(one[2], one[1], one[3], rest + one[0]) for one in kernel.finditer(source) if one[4]}

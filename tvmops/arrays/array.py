@@ -217,7 +217,7 @@ def allocate(shape: Shape, dtype: str) -> NDArray[Any]:
 
 
 def made(array: Array) -> Array:
-    """Pass on a new host array, which a call that is being prepared must know of."""
+    """Pass on a new array, which a call that is being prepared must know of."""
     if noted := footprint.get():
         noted.made.append(array)
     return array

@@ -23,12 +23,14 @@ class Traced(Exception):
 
 @dataclass
 class Footprint:
-    """What a call has done with host arrays, besides launching kernels."""
+    """What a call has done, besides launching the host's kernels."""
 
     #: Each new `Array`.
     made: list[Any] = field(default_factory=list)
     #: Whether Python has looked at any values, on which its course may then depend.
     has_read_values: bool = False
+    #: The arguments of each launch on PyTorch's CUDA stream, after the stream.
+    launches: list[tuple[Any, ...]] = field(default_factory=list)
 
 
 #: Set while a call is being prepared.

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from tvmops import dtypes
 from tvmops.arrays import dlpack
 from tvmops.arrays.array import Array, Framework, Shape, made, row_major
-from tvmops.arrays.context import Library, Traced, libraries
+from tvmops.arrays.context import Library, Traced, footprint, libraries
 from tvmops.arrays.device import DeviceArray
 from tvmops.arrays.strides import permuted
 from tvmops.errors import BadTypeError, BadValueError
@@ -30,7 +30,8 @@ _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST = ("float32", *dtypes.HALVES)
 # The allocator of PyTorch's compiled code skips the dispatcher, and takes a sixth of the time of ``torch.empty``.
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_allocators = torch._C._dynamo.guards
+_empty_on_cpu = _allocators._empty_strided_cpu
 _grad_enabled, saving_hooks = torch.is_grad_enabled, torch._C._autograd._top_saved_tensors_default_hooks
 _tracing_state, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 
@@ -60,12 +61,33 @@ class _CurrentStream(cuda.CudaStream):
     """PyTorch's current stream of a device, with its allocator."""
 
     def __init__(self, device: Any) -> None:
-        super().__init__(cuda.gpu(device.index), torch.cuda.current_stream(device).cuda_stream)
+        # As PyTorch's compiled code finds it, without making an object for the stream.
+        self.current_handle = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+        super().__init__(cuda.gpu(device.index), self.current_handle())
         self.torch_device = device
 
+    def renewed(self) -> _CurrentStream:
+        return _CurrentStream(self.torch_device)
+
+    def new(self, shape: Shape, dtype: str) -> DeviceArray:
+        tensor = torch.empty(shape, dtype=TYPES[dtype], device=self.torch_device)
+        made(array := DeviceArray(_SELF, tensor, shape, dtype, self, Pointer(None, tensor.data_ptr())))
+        return array
+
     def allocate(self, size: int) -> Allocation:
-        memory = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
-        return Allocation(Pointer(None, memory.data_ptr()), memory)
+        memory = self.new((size,), "uint8")
+        return Allocation(memory.start, memory.owner)
+
+    def launch(self, function: cuda.Function, blocks: int, arguments: Sequence[Any]) -> None:
+        if noted := footprint.get():
+            noted.launches.append((self, function, blocks, arguments))
+        super().launch(function, blocks, arguments)
+
+    def finish(self) -> None:
+        # A call waits only to copy from or to the host, or for another library.
+        if noted := footprint.get():
+            noted.has_read_values = True
+        super().finish()
 
 
 def _on_cuda(tensor: Any, shape: Shape, dtype: str) -> Array:
@@ -110,7 +132,8 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     """Dynamo's test covers classes, types, shapes and strides, and each mode that changes how PyTorch dispatches."""
     sizes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
     check = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    records, lower = _grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    kind = "cpu" if tensors[0].is_cpu else "cuda"
+    records, lower = _grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
 
     def holds(*given: Any) -> bool:
         try:
@@ -124,17 +147,20 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
             and _grad_enabled() is records
             and forward_ad._current_level < 0
             and not (records and saving_hooks(False))
-            and (not lower or torch.get_autocast_dtype("cpu") is lower)
+            and (not lower or torch.get_autocast_dtype(kind) is lower)
         )
 
     return holds
 
 
+def _maker(like: Any) -> Callable[[], Any]:
+    """On CUDA it allocates on the current device, which a prepared call has found to be its own."""
+    allocator = _empty_on_cpu if like.is_cpu else _allocators._empty_strided_cuda
+    return functools.partial(allocator, tuple(like.shape), like.stride(), like.dtype)
+
+
 _LIBRARY = Library(
-    _guard,
-    torch.Tensor.data_ptr,
-    lambda tensor: tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize,
-    lambda like: functools.partial(_empty_on_cpu, tuple(like.shape), like.stride(), like.dtype),
+    _guard, torch.Tensor.data_ptr, lambda tensor: tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize, _maker
 )
 libraries.update(dict.fromkeys(_PLAIN, _LIBRARY))
 
@@ -154,8 +180,7 @@ def _contiguous(shape: Shape, dtype: str) -> tuple[int, Shape]:
 
 def empty(shape: Shape, dtype: str, like: Array) -> Array:
     if isinstance(like.place, _CurrentStream):
-        tensor = torch.empty(shape, dtype=TYPES[dtype], device=like.place.torch_device)
-        return DeviceArray(_SELF, tensor, shape, dtype, like.place, Pointer(None, tensor.data_ptr()))
+        return like.place.new(shape, dtype)
     size, strides = _contiguous(shape, dtype)
     if size < pool.SMALLEST or not pool.limit():
         tensor = _empty_on_cpu(shape, strides, TYPES[dtype])

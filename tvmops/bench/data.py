@@ -31,7 +31,9 @@ class _TensorRandom:
     def __init__(self, device: str) -> None:
         import torch
 
-        self._torch, self._options = torch, {"device": device, "generator": torch.Generator(device).manual_seed(0)}
+        # A tensor on "meta" has only a shape and a type.
+        generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+        self._torch, self._options = torch, {"device": device, "generator": generator}
 
     def standard_normal(self, shape: Any, dtype: Any = None) -> Any:
         return self._torch.randn(shape, **self._options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tvmops.formats.artifact import Artifact
 from tvmops.formats.plan import Plan
 from tvmops.formats.spec import KernelSpec
 from tvmops.schedules import gpu
-from tvmops.schedules.gpu.machine import VECTOR_BYTES, machine_of
+from tvmops.schedules.gpu.machine import SIMPLE, VECTOR_BYTES, machine_of
 from tvmops.schedules.gpu.operands import HELPER
 
 PRELUDES = Path(__file__).with_name("preludes")
@@ -22,7 +23,8 @@ _FUNCTION, _KERNEL = 0, 2  # TVM's calling conventions
 
 def schedule(spec: KernelSpec) -> tuple[dict[str, Any], Plan]:
     """The TIR functions of `spec` by name, and the plan that launches them."""
-    return gpu.schedule(*trace(spec), machine_of(spec.target, spec.arch), dict(spec.knobs))
+    machine, traced = machine_of(spec.target, spec.arch), functools.partial(trace, spec)
+    return gpu.schedule(traced, spec.form.usages, machine, dict(spec.knobs))
 
 
 def _print(functions: dict[str, Any], spec: KernelSpec) -> str:
@@ -41,12 +43,21 @@ def _print(functions: dict[str, Any], spec: KernelSpec) -> str:
 def generate(spec: KernelSpec) -> tuple[str, Plan]:
     """The source for `spec`, and the plan that launches its kernels."""
     functions, plan = schedule(spec)
-    text, parts = _print(functions, spec), [(PRELUDES / f"{spec.target}.h").read_text()]
+    text, parts = _print(functions, spec), [(PRELUDES / f"{name}.h").read_text() for name in (spec.target, "streams")]
+    # TVM has no pragma for a loop that it prints with `while`.
+    text = text.replace("ROLLED();", "#pragma unroll 1" * (spec.target == "cuda"))
     if spec.target == "cuda":
         # TVM's own preamble takes ten times as long to compile as the kernels.
         text = text[text.index('extern "C" __') :].replace('extern "C" __device__', "static __device__ __noinline__")
+        # TVM has no parameter that is a structure.
+        text = re.sub(r"int64_t (packed_([0-9]+))", r"const __grid_constant__ Packed<\2> \1", text)
+        if "multiply_" in text:
+            parts.append((PRELUDES / "pipeline.h").read_text())
         if "wmma" in text:
             parts.append("#include <cuda_bf16.h>\n#include <mma.h>\n")
+        if "nv_bfloat16" in text and not dict(spec.knobs).get(SIMPLE.name):
+            parts.append((PRELUDES / "fragments.h").read_text())
+            text = text.replace("nvcuda::wmma::load_matrix_sync", "load_fragment")
     else:
         text = re.sub(rf"__kernel (\w+ {HELPER})", r"__attribute__((noinline)) \1", text)
         # TVM casts the result of a call to a pointer without an address space.
@@ -66,8 +77,8 @@ def build(spec: KernelSpec) -> Artifact:
     from tvmops.compiler import nvrtc
 
     compiled = nvrtc.compile_source(source, spec.arch)
-    if re.search(r"[1-9][0-9]* bytes spill", compiled.report):
+    if spilling := re.findall(r"properties for (\w+)\n.*, [1-9][0-9]* bytes spill stores", compiled.report):
         # A long formula does better with fewer resident blocks than with its values in memory.
-        source = re.sub(r"(__launch_bounds__\([0-9]+), [0-9]+\)", r"\1, 1)", source)
+        source = re.sub(rf"(__launch_bounds__\([0-9]+), [0-9]+(\) ({'|'.join(spilling)})\()", r"\1, 1\2", source)
         compiled = nvrtc.compile_source(source, spec.arch)
     return Artifact(plan, source, compiled.cubin, compiled.report, compiled.ptx)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from tvmops.formats.spec import KernelSpec, Knob
+from tvmops.formats.spec import KernelSpec, Knob, Usage
+from tvmops.lang import dialect
 from tvmops.lang.graph import Graph, Step
 from tvmops.schedules import axes, cpu, gpu
 from tvmops.schedules.cpu import machine as cpu_machine
 from tvmops.schedules.gpu import machine as gpu_machine
 
 
-def trace(spec: KernelSpec) -> tuple[Graph, list[Step]]:
-    """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern."""
-    graph = Graph(spec)
-    steps = list(spec.entry.compute(graph))
+def trace(spec: KernelSpec, usage: Usage | None = None) -> tuple[Graph, list[Step]]:
+    """Run the entry's compute, which gives its tensor expressions, grouped by loop pattern.
+
+    With a `usage`, they are for the lean kernels of that.
+    """
+    graph, is_lean = Graph(spec, usage), usage is not None
+    with dialect.speaking(dialect.Dialect(is_lean, approximates=is_lean and spec.target == "cuda")):
+        steps = list(spec.entry.compute(graph))
     for step in steps:
         axes.check(step)
     return graph, steps
@@ -23,4 +28,4 @@ def knobs(spec: KernelSpec) -> tuple[Knob, ...]:
     _, steps = trace(spec)
     if spec.target == "llvm":
         return cpu.knobs(steps, cpu_machine.machine_of(spec.arch))
-    return gpu.knobs(steps, gpu_machine.machine_of(spec.target, spec.arch))
+    return gpu.knobs(steps, gpu_machine.machine_of(spec.target, spec.arch), spec.form.usages)

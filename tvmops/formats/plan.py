@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 #: A constant, the name of a slot, or ``(operation, *operands)``. The operations are ``+ - * / min max``,
-#: ``< > && ||`` and the choice ``?``, all on 64-bit integers that are not negative.
+#: ``< > && ||`` and the choice ``?``, all on 64-bit integers that are not negative. A GPU's plan also has ``<<``,
+#: the length in ``bits``, and ``==``, which may compare a number. An address counts as 1 there, unless it is 0.
 Size: TypeAlias = "int | str | tuple[Size, ...]"
 
 #: Slots that the launcher fills, ahead of the entry's parameters.
 HEADER = ("launcher", "threads", "workspace")
+
+#: In a GPU's plan: with this after its name, an address counts as its distance past a multiple of 16.
+MISALIGNMENT = ".misalignment"
 
 #: A derived slot that starts as 0. A kernel that sets it ends the plan, and the entry returns its value.
 STATUS = "status"
@@ -23,7 +27,7 @@ class Launch:
     kernel: str
     #: 0 skips the launch, which is how a plan picks a regime.
     tasks: Size
-    #: On a CPU: the bytes of private memory that a task needs.
+    #: The bytes of private memory that a task needs. On a GPU that is shared memory, beyond what the kernel declares.
     scratch: int = 0
     #: On a CPU: whether subnormal results may become 0, which spares some a slow path.
     flush_subnormals: bool = False

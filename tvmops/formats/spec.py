@@ -78,6 +78,31 @@ def params(kind: Kind, names: str) -> tuple[Param, ...]:
     return tuple(Param(name, kind) for name in names.split())
 
 
+class Usage(NamedTuple):
+    """A common way to call an entry, for which a GPU has lean kernels. Other calls take the simple ones.
+
+    An operand that is not named has the kernel's type, and is not broadcast over the elements. An array of elements
+    that is not named is wanted.
+    """
+
+    #: Operands that have one value.
+    single: tuple[str, ...] = ()
+    #: Arrays whose address is 0.
+    absent: tuple[str, ...] = ()
+    #: Operands that have the type of the arithmetic, and those that are int64.
+    wide: tuple[str, ...] = ()
+    integers: tuple[str, ...] = ()
+    #: Operands that may be broadcast along the first axes and along the last.
+    repeated: tuple[str, ...] = ()
+    #: Numbers that are 2.
+    squares: tuple[str, ...] = ()
+
+
+def usual(*usages: Usage) -> Callable[[str], Sequence[Usage]]:
+    """`Entry.usages` that are the same for every variant. By default there is one, which names nothing."""
+    return lambda _: usages or (Usage(),)
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     """One pass of an operator.
@@ -103,9 +128,11 @@ class Entry:
     intermediate_types: tuple[str, ...] = ()
     #: Whether it serves every operator, and is not one itself.
     is_shared: bool = False
-    #: Those of `variants` that only llvm has: they save arithmetic, and a GPU waits for memory. With each is the
-    #: variant that serves its calls from a bundle that lacks it.
+    #: Those of `variants` that only llvm has, where a GPU has `usages`. With each is the variant that serves its calls
+    #: from a bundle that lacks it.
     shortcuts: Mapping[str, str] = field(default_factory=dict)
+    #: Gives those of a variant, the most common first.
+    usages: Callable[[str], Sequence[Usage]] = field(default=lambda _variant: (), repr=False)
     #: Whether calls may ask for further variants, which the last of `variants` serves where a bundle lacks them.
     has_more_variants: bool = False
     #: The targets on which calls can do without it: see `tvmops.runtime.older_bundles`. C has no function for it.
@@ -178,6 +205,12 @@ class Form(NamedTuple):
     @property
     def is_wide(self) -> bool:
         return self.precision != dtypes.PRECISION[self.dtype]
+
+    @property
+    def usages(self) -> list[Usage]:
+        """Those that differ in this type. A kernel that computes in float64 has none."""
+        found = self.entry.usages(self.variant) if self.precision == "float32" else ()
+        return list(dict.fromkeys(one._replace(wide=()) if self.dtype == "float32" else one for one in found))
 
     @property
     def name(self) -> str:

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from tvmops.lang import coefficients, vector_math
-from tvmops.lang.field import Field, at_least, at_most, constant, fma, is_nan, sqrt, where
+from tvmops.lang import coefficients, dialect, vector_math
+from tvmops.lang.field import Field, Value, at_least, at_most, call, constant, fma, is_nan, sqrt, where
 from tvmops.lang.graph import Axes, largest
 from tvmops.lang.vector_math import FORMATS, LOG2_E, LOG2_E_REST, choose, polynomial, with_sign_of
 
@@ -21,31 +21,44 @@ def rounded(x: Field) -> Field:
     return x + 0 if x.operation == "*" else x
 
 
+def _roughly_over(a: Value, b: Field) -> Field:
+    """``a / b`` for a normal b, where an error of 2.4e-7 in that does no harm."""
+    return a * call("approximate_reciprocal", b) if dialect.approximates(b.dtype) else a / b
+
+
 def _exp_parts(x: Field) -> tuple[Field, Field]:
-    """h and e with ``eˣ = 2h·(1 + e)``. Half the power of two leaves room for the highest binade."""
+    """h and r with ``eˣ = 2h·2ʳ``. Half the power of two leaves room for the highest binade."""
     form = FORMATS[x.dtype]
     high, rounder = float(np.dtype(x.dtype).type(LOG2_E)), form.rounder - 1
     x = at_most(at_least(x, (1 - form.bias) * _LN2), (form.bias + 1.25) * _LN2)
     whole = fma(x, high, rounder)
     remainder = fma(x, LOG2_E - high + LOG2_E_REST, fma(x, high, rounder - whole))
     half = (whole.view(form.unsigned) << form.fraction_bits).view(x.dtype)
-    return half, remainder * polynomial(coefficients.EXP2, remainder)
+    return half, remainder
+
+
+def _exp2_less_one(x: Field) -> Field:
+    return x * polynomial(coefficients.EXP2, x)
 
 
 def exp(x: Field) -> Field:
-    half, excess = _exp_parts(x)
-    return fma(excess, 2, 2) * half
+    if dialect.approximates(x.dtype):
+        # With the exponent held just below overflow, it is the correction that makes a larger result infinite.
+        x = at_least(x, -88)
+        return vector_math.corrected_exp(x, at_most(x * LOG2_E, float(np.nextafter(np.float32(128), np.float32(0)))))
+    half, remainder = _exp_parts(x)
+    return fma(_exp2_less_one(remainder), 2, 2) * half
 
 
 def expm1(x: Field) -> Field:
-    half, excess = _exp_parts(x)
-    return 2 * fma(half, excess, half - 0.5)
+    half, remainder = _exp_parts(x)
+    return 2 * fma(half, _exp2_less_one(remainder), half - 0.5)
 
 
-def log2_parts(x: Field) -> tuple[Field, Field]:
+def log2_parts(x: Field, for_power: bool = False) -> tuple[Field, Field]:
     """`vector_math.log2` for any finite ``x > 0``."""
     exponent, mantissa = vector_math.split_any(x)
-    return exponent.astype(x.dtype), vector_math.log2_near_one(mantissa)
+    return exponent.astype(x.dtype), vector_math.log2_near_one(mantissa, for_power)
 
 
 def _at_the_ends(x: Field, logarithm: Field) -> Field:
@@ -61,7 +74,7 @@ def log1p(x: Field) -> Field:
     whole = 1 + rounded(x)
     exponent, part = vector_math.log2(whole)
     # The second term is what rounding the sum has lost.
-    return _at_the_ends(whole, fma(exponent + rounded(part), _LN2, (rounded(x) - (whole - 1)) / whole))
+    return _at_the_ends(whole, fma(exponent + rounded(part), _LN2, _roughly_over(rounded(x) - (whole - 1), whole)))
 
 
 def erf(x: Field) -> Field:
@@ -72,7 +85,7 @@ def erf(x: Field) -> Field:
 
 def atan(x: Field) -> Field:
     is_steep = abs(x) > 1
-    small = where(is_steep, 1 / abs(x), abs(x))
+    small = where(is_steep, _roughly_over(1, abs(x)), abs(x))
     angle = small * polynomial(coefficients.ATAN, small * small)
     return with_sign_of(x, where(is_steep, math.pi / 2 - rounded(angle), angle))
 
@@ -81,12 +94,16 @@ def sign(x: Field) -> Field:
     return where(abs(x) > 0, with_sign_of(x, constant(1, x.dtype)), x)
 
 
+def _has_extremes(x: Field) -> bool:
+    return dialect.is_lean() and x.dtype == "float32"
+
+
 def maximum(a: Field, b: Field) -> Field:
-    return where(is_nan(b), b, at_least(a, b))
+    return call("at_least", a, b) if _has_extremes(a) else where(is_nan(b), b, at_least(a, b))
 
 
 def minimum(a: Field, b: Field) -> Field:
-    return where(is_nan(b), b, at_most(a, b))
+    return call("at_most", a, b) if _has_extremes(a) else where(is_nan(b), b, at_most(a, b))
 
 
 def simple_power(x: Field, exponent: float) -> Field | None:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from tvmops.lang import dialect
 from tvmops.lang.walk import walk
 
 Value: TypeAlias = "Field | float"
@@ -22,12 +23,28 @@ class Axis:
     name: str
 
 
+class Rise(NamedTuple):
+    """Whether a running peak has just risen. In float64: how far, and e to the minus that."""
+
+    is_higher: Field
+    height: Field
+    decay: Field
+
+
+class Online(NamedTuple):
+    """How a reduction whose terms depend on a running `peak` is taken in the same pass as that."""
+
+    peak: Field
+    #: From the result so far to what it would be if its terms had been computed with the new peak.
+    moved: Callable[[Field, Rise], Field]
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """Where the elements of a field come from, when they are not an elementwise function of its inputs."""
 
     #: "scalar", "wanted", "array", "operand", "index", "table", "column", "cell", "cells", or a reduction:
-    #: "sum", "max" or "product".
+    #: "sum", "max", "peak" or "product".
     kind: str
     name: str = ""
     #: For a reduction: the results that are needed. A schedule may leave the others undefined.
@@ -39,6 +56,7 @@ class Source:
     holds: str = ""
     #: For a cell: its column, and the number of columns.
     cell: tuple[int, int] = (0, 0)
+    online: Online | None = None
 
 
 def _binary(operation: str, swap: bool = False) -> Callable[[Field, Value], Field]:
@@ -116,6 +134,13 @@ def apply(operation: str, *values: Value) -> Field:
     return Field("bool" if operation in _TESTS else fields[-1].dtype, axes, operation, values)
 
 
+def call(function: str, *values: Value, dtype: str = "") -> Field:
+    """A function of a GPU's prelude, on each element."""
+    made = apply(f"{function}()", *values)
+    made.dtype = dtype or made.dtype
+    return made
+
+
 def reachable(roots: Iterable[Field], stop: Callable[[Field], bool] = lambda _: False) -> list[Field]:
     """The fields that `roots` depend on, inputs first, without looking behind those for which `stop` holds."""
 
@@ -146,11 +171,16 @@ def is_nan(x: Field) -> Field:
     return ~x.equals(x)
 
 
+def _clamps_at_once(x: Field, limit: Value) -> bool:
+    """A GPU's own instruction would also keep a NaN in the limit."""
+    return dialect.is_lean() and x.dtype == "float32" and not isinstance(limit, Field)
+
+
 def at_most(x: Field, limit: Value) -> Field:
     """The minimum. It keeps a NaN in `x`, which TVM's ``min`` drops."""
-    return where(x > limit, limit, x)
+    return call("at_most", x, limit) if _clamps_at_once(x, limit) else where(x > limit, limit, x)
 
 
 def at_least(x: Field, limit: Value) -> Field:
     """The maximum. It keeps a NaN in `x`, which TVM's ``max`` drops."""
-    return where(x < limit, limit, x)
+    return call("at_least", x, limit) if _clamps_at_once(x, limit) else where(x < limit, limit, x)

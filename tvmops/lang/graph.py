@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tvmops.formats.plan import Size
-from tvmops.formats.spec import KernelSpec
-from tvmops.lang.field import Axis, Field, Source, reachable, where
+from tvmops.formats.spec import KernelSpec, Usage
+from tvmops.lang.field import Axis, Field, Online, Source, constant, reachable, where
 from tvmops.lang.storage import decode, encode, stored_as
 
 Axes: TypeAlias = tuple[Axis, ...]
@@ -22,6 +22,8 @@ PIECE, TABLE_COLUMNS = 32768, ("address", "size", "stride", "first_piece")
 FOLD, LONGEST_FOLDED = 16, 16384
 #: The arrays of a table in a kernel's arguments. Every OpenCL device has room for 1,024 bytes of those.
 MOST_ARGUMENT_ARRAYS = 32
+#: The same for CUDA, which has room for 32,764 bytes. A launch takes longer with each, and these fill 6 KiB.
+MOST_PACKED_ARRAYS = 384
 
 
 def placeholder(axes: Axes, dtype: str, source: Source) -> Field:
@@ -30,9 +32,10 @@ def placeholder(axes: Axes, dtype: str, source: Source) -> Field:
 
 
 class Graph:
-    """The parameters of one kernel, as fields."""
+    """The parameters of one kernel, as fields. With a `usage`, they are those of its calls alone."""
 
-    def __init__(self, spec: KernelSpec) -> None:
+    def __init__(self, spec: KernelSpec, usage: Usage | None = None) -> None:
+        self.is_lean, self.usage = usage is not None, usage or Usage()
         self.entry, self.dtype, self.precision, self.variant = spec.entry, spec.dtype, spec.precision, spec.variant
         #: Whether a step may end the call with a status. Reading one back would stall a device.
         self.can_refuse = self.is_for_cpu = spec.target == "llvm"
@@ -52,7 +55,11 @@ class Graph:
 
     def wanted(self, name: str) -> Field:
         """Whether the caller has given an address for the result `name`."""
-        return placeholder((), "bool", Source("wanted", name))
+        return constant(False, "bool") if self.lacks(name) else placeholder((), "bool", Source("wanted", name))
+
+    def lacks(self, name: str) -> bool:
+        """Whether the array `name` is known to have the address 0."""
+        return name in self.usage.absent
 
     def array(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
         """An array of `dtype`; by default one of the kernel's type, in the type of its arithmetic."""
@@ -76,17 +83,21 @@ class Graph:
 
     def column(self, name: str, axis: Axis, default: float) -> Field:
         """For a `Reduce`: an array along its middle axis in the type of the arithmetic, or `default` at address 0."""
+        if self.lacks(name):
+            return constant(default, self.precision).over((axis,))
         return placeholder((axis,), self.precision, Source("column", name, length=axis.name, default=default))
 
     def operand(self, name: str, axes: Axes, dtype: str | None = None) -> Field:
         """An operand, broadcast to `axes` and converted to `dtype`, by default the type of the arithmetic."""
-        return placeholder(axes, dtype or self.precision, Source("operand", name))
+        return placeholder(() if name in self.usage.single else axes, dtype or self.precision, Source("operand", name))
 
     def table(self, name: str, index: Field, default: float, axis: Axis | None = None, dtype: str = "") -> Field:
         """``name[index]``, for an array of `dtype` or else in the type of the arithmetic, and `default` outside it.
 
         It has ``<name>_size`` entries. With `axis` it has one for each position of that, or none at address 0.
         """
+        if self.lacks(name):
+            return constant(default, dtype or self.precision)
         length = axis.name if axis else f"{name}_size"
         size = where(self.wanted(name), self.integer(length), 0) if axis else self.integer(length)
         inside = (index >= 0) & (index < size)
@@ -128,6 +139,20 @@ def largest(value: Field, over: Axes, needed: Field | None = None) -> Field:
     return _reduce(Source("max", needed=needed), value.dtype, (value,), over)
 
 
+def running_peak(value: Field, over: Axes) -> Field:
+    """For a lean kernel: the maximum of the numbers that are not NaN, but at least the lowest finite one."""
+    return _reduce(Source("peak"), value.dtype, (value,), over)
+
+
+def online(reduction: Field, rule: Online, *reads: Field) -> Field:
+    """A sum or a maximum that needs no pass of its own, if its peak is a running one. The rule `reads` others."""
+    assert reduction.source
+    if not (rule.peak.source and rule.peak.source.kind == "peak"):
+        return reduction
+    source = replace(reduction.source, online=rule)
+    return Field(reduction.dtype, reduction.axes, "", (*reduction.inputs, *reads), source)
+
+
 def product(left: Field, right: Field) -> Field:
     """The matrix product over the axis that `left` ends with and `right` starts with."""
     return _reduce(Source("product"), left.dtype, (left, right), left.axes[1:])
@@ -135,7 +160,10 @@ def product(left: Field, right: Field) -> Field:
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Cheaper formulas for the stores of a `Map` and for the terms of its sums. They hold wherever no doubt does."""
+    """Cheaper formulas for the stores of a `Map` and for the terms of its sums. They hold wherever no doubt does.
+
+    A lean kernel also doubts a sum that is not finite.
+    """
 
     stores: dict[str, Field]
     terms: tuple[Field, ...]
@@ -189,6 +217,8 @@ class Reduce:
     limits: Limits = field(default_factory=dict)
     #: As for a `Matmul`. Such a step has two axes, and reads no operand that has any.
     is_steady: bool = False
+    #: In a lean kernel: sums over all results, as a `Map` has them.
+    sums: tuple[Field, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -238,7 +268,9 @@ class Pieces:
     """Run `step` on each piece of many arrays, which take turns as its `array`. Its last axis is the piece.
 
     The step is a `Map` without sums, or a `Reduce` with a row and a result for each of the entry's ``pieces``. A CPU
-    finds the arrays in ``table``, which has ``arrays`` rows. A GPU has the parameters ``<name>0``, ``size0`` and so on.
+    finds the arrays in ``table``, which has ``arrays`` rows. OpenCL has the parameters ``<name>0``, ``size0`` and so on.
+    CUDA has the integers ``start0``, ``end0`` and so on: an array's address, and where it would end if all lay in a
+    row and each began with a new piece.
     """
 
     step: Map | Reduce

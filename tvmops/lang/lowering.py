@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tvmops.lang import elementary, vector_math
+from tvmops.lang import dialect, elementary, vector_math
 from tvmops.lang.elementary import rounded
-from tvmops.lang.field import Field, at_least, at_most, constant, is_nan, sqrt, where
-from tvmops.lang.graph import Axes, Graph, total
+from tvmops.lang.field import Field, Online, at_least, at_most, constant, is_nan, sqrt, where
+from tvmops.lang.graph import Axes, Graph, online, running_peak, total
 from tvmops.lang.values import Extent, Value, ordered
 from tvmops.lang.vector_math import choose
 
@@ -32,6 +32,15 @@ def _is_plain_number(value: Value) -> bool:
     return value.operation == "constant" and not math.isnan(value.constant)
 
 
+def _peak_of_exponentials(terms: Value) -> Value | None:
+    """For the terms of a logsumexp, which are ``exp(x - peak(x))``: that peak."""
+    if terms.operation == "exp" and terms.arguments[0].operation == "-":
+        row, peak = terms.arguments[0].arguments
+        if peak.operation == "peak" and peak.arguments[0].key == row.key:
+            return peak
+    return None
+
+
 class Lowering:
     """The fields of one step. `leaf` gives those of the values that the kernel is given, and None for the others.
 
@@ -43,7 +52,7 @@ class Lowering:
         self._fields: dict[bytes, Field] = {}
         # Several functions of one argument share most of their work.
         self._logistic, self._tanh = functools.cache(vector_math.logistic), functools.cache(vector_math.tanh)
-        self._log2 = functools.cache(lambda x: elementary.log2_parts(abs(x)))
+        self._log2 = functools.cache(lambda x, for_power: elementary.log2_parts(abs(x), for_power))
         self._converted: Callable[[Field, str], Field] = functools.cache(
             lambda field, dtype: field if field.dtype == "bool" else field.astype(dtype)
         )
@@ -85,16 +94,13 @@ class Lowering:
         if operation in ("tanh", "tanh_slope"):
             return self._tanh(given[0])[operation == "tanh_slope"]
         if operation == "log":
-            return elementary.log(given[0], self._log2(given[0]))
+            return elementary.log(given[0], self._log2(given[0], False))
         if operation == "**":
             exponent = value.arguments[1]
             simple = elementary.simple_power(given[0], exponent.constant) if _is_plain_number(exponent) else None
-            return (
-                elementary.power(given[0], self._log2(given[0]), self._fields[exponent.key])
-                if simple is None
-                else simple
-            )
-        return self._reduced(operation, given[0].over(self._axes))
+            parts = self._log2(given[0], dialect.approximates(given[0].dtype))
+            return elementary.power(given[0], parts, self._fields[exponent.key]) if simple is None else simple
+        return self._reduced(value, given[0].over(self._axes))
 
     def _combined(self, value: Value, field: Field) -> Field:
         """A CPU kernel writes a condition out wherever it is used. Through an integer, a nested one is kept."""
@@ -117,14 +123,18 @@ class Lowering:
             return where(field_of(base) > 0, *(parts.high, parts.low)[:: -1 if is_negated else 1])
         return at_least(x, 0) + rounded(parts.tail)
 
-    def _reduced(self, operation: str, row: Field) -> Field:
-        along = self._axes[1:]
+    def _reduced(self, value: Value, row: Field) -> Field:
+        operation, along = value.operation, self._axes[1:]
         if operation == "max":
             return elementary.peak(where(is_nan(row), math.nan, row), along)
+        if operation == "peak" and dialect.is_lean():
+            return running_peak(vector_math.finite(row), along)
         if operation == "peak":
             peak = elementary.peak(row, along)
             return where(abs(peak) < math.inf, peak, 0)
         summed = total(row, along)
+        if (below := _peak_of_exponentials(value.arguments[0])) is not None:
+            summed = online(summed, Online(self._fields[below.key], lambda own, rise: own * rise.decay))
         return (
             summed / self._graph.integer(along[0].name).astype("float64") if operation == "mean" else summed
         ).astype(row.dtype)

@@ -6,7 +6,8 @@ Half types are stored as uint16, because not every target has them.
 from __future__ import annotations
 
 from tvmops import dtypes
-from tvmops.lang.field import Field, is_nan, where
+from tvmops.lang import dialect
+from tvmops.lang.field import Field, call, is_nan, where
 
 #: Stands for the unsigned labels beyond int64, which would wrap around to a negative ``ignore_index``. It is short of
 #: the largest int64, since that is a natural ``ignore_index`` too.
@@ -36,6 +37,8 @@ def encode(value: Field, dtype: str) -> Field:
     if dtype not in dtypes.HALVES:
         return value.astype(dtype)
     single = value.astype("float32")
+    if dialect.is_lean():
+        return call(f"float32_to_{dtype}", single, dtype="uint16")
     if dtype == "float16":
         return single.astype("float16").view("uint16")
     # TVM's own cast lets the rounding carry out of a NaN's payload, which gives 0 or infinity.

@@ -1,6 +1,9 @@
 """Elementary functions as tensor expressions. TVM's own become one libm call an element; these vectorise.
 
 Each takes float32 or float64 fields. Its error bounds, given in that order, are held by a test that sweeps it.
+
+Where the dialect has them, float32 takes NVIDIA's approximations. The PTX manual gives their errors: 2 units in the
+last place for ``2ˣ``, 1 for ``1 / x``, and 2⁻²² absolute for ``log₂ x`` near 1. Each bound says what they add to it.
 """
 
 from __future__ import annotations
@@ -10,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvmops.lang import coefficients
-from tvmops.lang.field import Field, at_least, at_most, constant, fma, is_nan, where
+from tvmops.lang import coefficients, dialect
+from tvmops.lang.field import Field, at_least, at_most, call, constant, fma, is_nan, where
 
 LOG2_E = math.log2(math.e)
 LOG2_E_REST = 2.0355273740931033e-17  # log₂ e minus its nearest float64
@@ -60,33 +63,60 @@ def _exp2(rounded: Field, remainder: Field) -> Field:
     """``2^(n + remainder)``, from ``n + rounder``. The ends of the range of n give exactly 0 and infinity."""
     form = FORMATS[rounded.dtype]
     scale = (rounded.view(form.unsigned) << form.fraction_bits).view(rounded.dtype)
+    if dialect.approximates(remainder.dtype):
+        return call("approximate_exp2", remainder) * scale
     return fma(remainder, polynomial(coefficients.EXP2, remainder), 1) * scale
 
 
-def exp_of_minus(x: Field) -> Field:
-    """``e^-x`` for ``x ≥ 0``, within 3e-7 and 3e-16 relative. Results below the normal numbers may be 0."""
+def corrected_exp(x: Field, exponent: Field) -> Field:
+    """``eˣ`` within 3.6e-7: the hardware's power of two, for a finite `exponent` that is ``x·log₂ e`` rounded."""
+    ln2, rough = float(np.float32(math.log(2))), call("approximate_exp2", exponent)
+    return fma(rough, fma(exponent, ln2 - math.log(2), fma(exponent, -ln2, x)), rough)
+
+
+def exp_of_minus(x: Field, coarse: bool = False) -> Field:
+    """``e^-x`` for ``x ≥ 0``, within 3e-7 and 3e-16 relative. Results below the normal numbers may be 0.
+
+    Approximated, it is within 3.6e-7. If it may be `coarse`, the exponent is rounded, which adds ``7.3e-8·x``.
+    """
     form = FORMATS[x.dtype]
     high = float(np.dtype(x.dtype).type(LOG2_E))
+    if coarse and dialect.approximates(x.dtype):
+        return call("approximate_exp2", x * -high)
     x = at_most(x, form.bias / LOG2_E)
+    if dialect.approximates(x.dtype):
+        return corrected_exp(-x, x * -high)
     rounded = fma(x, -high, form.rounder)
     return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, fma(x, -high, form.rounder - rounded)))
 
 
-def exp2_of_product(factor: Field, major: Field, minor: Field) -> Field:
+def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = False) -> Field:
     """``2^(factor·(major + minor))``, for finite terms and a `factor` of their type or of float64.
 
     The product with `major` is not rounded, so the relative error does not grow with it: it is within
     ``(3 + |factor·minor|)·1e-7`` and ``(3 + |factor·minor|)·2e-16``. Results in the highest binade may be infinite,
-    and those below the normal numbers 0.
+    and those below the normal numbers 0. Approximated, it loses 4e-8 more. If it may be `coarse`, the product is
+    rounded, which adds 4.2e-8 for each unit of it.
     """
     form = FORMATS[major.dtype]
     high = factor.astype(major.dtype)
     rest = high * minor
     if major.dtype != factor.dtype:
         rest = fma((factor - high.astype("float64")).astype(major.dtype), major, rest)
+    if coarse and dialect.approximates(major.dtype):
+        return call("approximate_exp2", fma(high, major, rest))
     rounded = at_most(at_least(fma(high, major, rest), -form.bias), form.bias + 1) + form.rounder
     remainder = fma(high, major, form.rounder - rounded) + rest
     return _exp2(rounded, at_most(at_least(remainder, -1), 1))
+
+
+def _share_of_one(decay: Field, coarse: bool = False) -> Field:
+    """``1 / (1 + decay)``, for a decay in ``[0, 1]``. Unless it may be `coarse`, a decay of 0 gives exactly 1."""
+    whole = 1 + decay
+    if not dialect.approximates(decay.dtype):
+        return 1 / whole
+    rough = call("approximate_reciprocal", whole)
+    return rough if coarse else fma(fma(-whole, rough, 1), rough, rough)
 
 
 def tanh(x: Field) -> tuple[Field, Field]:
@@ -94,7 +124,7 @@ def tanh(x: Field) -> tuple[Field, Field]:
     twice = 2 * abs(x)
     decay, exponent = exp_of_minus(twice), twice * -LOG2_E
     less_one = where(exponent < -0.5, decay - 1, exponent * polynomial(coefficients.EXP2, exponent))
-    share = 1 / (1 + decay)
+    share = _share_of_one(decay)
     return with_sign_of(x, -less_one * share), 4 * decay * share * share
 
 
@@ -115,12 +145,14 @@ class Logistic(NamedTuple):
     tail: Field
 
 
-def logistic(x: Field) -> Logistic:
-    """The parts of `x`."""
+def logistic(x: Field, coarse: bool = False) -> Logistic:
+    """The parts of `x`. If they may be `coarse`, approximated ones are within ``2e-6 + 7.3e-8·|x|`` relative."""
     magnitude = abs(x)
-    decay = exp_of_minus(magnitude)
-    high = 1 / (1 + decay)
-    return Logistic(magnitude, decay, high, decay * high, log1p(decay))
+    decay = exp_of_minus(magnitude, coarse)
+    high = _share_of_one(decay, coarse)
+    is_coarse = coarse and dialect.approximates(x.dtype)
+    tail = decay * polynomial(coefficients.COARSE_LOG1P, decay) if is_coarse else log1p(decay)
+    return Logistic(magnitude, decay, high, decay * high, tail)
 
 
 def _split(x: Field) -> tuple[Field, Field]:
@@ -139,19 +171,21 @@ def split_any(x: Field) -> tuple[Field, Field]:
     return where(subnormal, exponent - form.fraction_bits, exponent), mantissa
 
 
-def log2_near_one(x: Field) -> Field:
-    """``log₂ x``, for a mantissa from `split_any`."""
+def log2_near_one(x: Field, for_power: bool = False) -> Field:
+    """``log₂ x``, for a mantissa from `split_any`. One `for_power` need only have a small absolute error."""
+    if for_power and dialect.approximates(x.dtype):
+        return call("approximate_log2", x)
     offset = x - 1
     return offset * polynomial(coefficients.LOG2, offset)
 
 
-def log2(x: Field) -> tuple[Field, Field]:
+def log2(x: Field, for_power: bool = False) -> tuple[Field, Field]:
     """``log₂ x`` for normal ``x > 0``, as a whole number and a part within ±½.
 
     The error of that part is within 4e-7 and 5e-16 relative. Other inputs, NaN too, give some finite value.
     """
     exponent, mantissa = _split(x)
-    return exponent.astype(x.dtype), log2_near_one(mantissa)
+    return exponent.astype(x.dtype), log2_near_one(mantissa, for_power)
 
 
 def log2_of_ratio(x: Field, y: Field) -> tuple[Field, Field]:
@@ -162,8 +196,11 @@ def log2_of_ratio(x: Field, y: Field) -> tuple[Field, Field]:
 
 
 def power(x: Field, exponent: Field) -> Field:
-    """``x^exponent`` for normal ``x > 0``, within ``(3 + 2·|exponent|)·1e-7`` and ``·2e-16`` relative."""
-    return exp2_of_product(exponent, *log2(x))
+    """``x^exponent`` for normal ``x > 0``, within ``(3 + 2·|exponent|)·1e-7`` and ``·2e-16`` relative.
+
+    Approximated, it loses 4e-8 more.
+    """
+    return exp2_of_product(exponent, *log2(x, for_power=True))
 
 
 def times(coefficient: Field, value: Field) -> Field:

@@ -11,7 +11,7 @@ from tvmops import dtypes
 from tvmops.arrays import device, overlap, validate
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.output import check_writable
-from tvmops.formats.spec import Entry, Kind, params, sizes
+from tvmops.formats.spec import Entry, Kind, params, sizes, usual
 from tvmops.lang.field import Field
 from tvmops.lang.graph import Graph, Map, Pieces, Step
 from tvmops.lang.vector_math import FORMATS, choose
@@ -47,6 +47,7 @@ _SCALE = Entry(
     (*sizes("size"), *_OWN, *params(Kind.ARRAY, "x")),
     lambda graph: [_scaled(graph, graph.array("x", graph.axes("size")))],
     domain=lambda *_: {"max_norm": ((0, math.inf),), "eps": ((0, sys.float_info.max),)},
+    usages=usual(),
 )
 
 
@@ -122,4 +123,4 @@ class _Clip(ListNorm):
         raise AssertionError("an array that requires a gradient is not written")
 
 
-(clip_by_global_norm_,) = declare("clip_by_global_norm_", _Clip, (_SCALE, *_TABLES, *ENTRIES))
+(clip_by_global_norm_,) = declare("clip_by_global_norm_", _Clip, (_SCALE, *_TABLES.values(), *ENTRIES))

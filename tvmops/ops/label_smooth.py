@@ -10,7 +10,7 @@ from tvmops import dtypes
 from tvmops.arrays import operands, validate
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.output import Output
-from tvmops.formats.spec import Entry, Kind, params, sizes
+from tvmops.formats.spec import Entry, Kind, Usage, params, sizes, usual
 from tvmops.lang.field import Field
 from tvmops.lang.graph import Graph, Map, Step
 from tvmops.lang.vector_math import scaled
@@ -42,8 +42,15 @@ def _gradient(graph: Graph) -> list[Step]:
 
 _SHARED = (*sizes("size"), *params(Kind.NUMBER, "epsilon"))
 _entry = functools.partial(Entry, "label_smooth", domain=lambda *_: {"epsilon": ((0, 1),)})
-_FORWARD = _entry("forward", (*_SHARED, *params(Kind.OPERAND, "x prior"), *params(Kind.ARRAY, "smoothed")), _forward)
-_GRADIENT = _entry("gradient", (*_SHARED, *params(Kind.OPERAND, "grad_output"), *params(Kind.ARRAY, "dx")), _gradient)
+_FORWARD = _entry(
+    "forward",
+    (*_SHARED, *params(Kind.OPERAND, "x prior"), *params(Kind.ARRAY, "smoothed")),
+    _forward,
+    usages=usual(Usage(single=("prior",))),
+)
+_GRADIENT = _entry(
+    "gradient", (*_SHARED, *params(Kind.OPERAND, "grad_output"), *params(Kind.ARRAY, "dx")), _gradient, usages=usual()
+)
 
 
 class _Smooth(Call):

@@ -9,7 +9,7 @@ from tvmops import dtypes
 from tvmops.arrays import adapters, matrix, operands, validate
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.output import Output, needs_and_outs
-from tvmops.formats.spec import Entry, Kind, params, sizes
+from tvmops.formats.spec import Entry, Kind, params, sizes, usual
 from tvmops.lang.graph import Graph, Matmul, Reduce, Step, total
 from tvmops.ops.declaration import Floats, declare
 from tvmops.ops.families import products
@@ -35,6 +35,7 @@ _BIAS_GRADIENT = Entry(
     "bias_gradient",
     (*sizes("outer length inner"), *params(Kind.NUMBER, "scale"), *params(Kind.ARRAY, "values result")),
     _bias_gradient,
+    usages=usual(),
 )
 
 

@@ -10,13 +10,13 @@ from tvmops import dtypes
 from tvmops.arrays import validate
 from tvmops.arrays.array import Inputs
 from tvmops.arrays.output import needs_and_outs
-from tvmops.formats.spec import Kind, params, sizes
+from tvmops.formats.spec import Kind, params, sizes, usual
 from tvmops.ops.declaration import Floats, Fraction, Operand, Single, declare
 from tvmops.ops.families import loss
 from tvmops.ops.families.head import chunks, divergence_steps
 from tvmops.ops.families.head.call import HeadLoss, LogitScale, Result, Softcap, Temperature
 from tvmops.ops.families.head.chunks import Gradients, Layer
-from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, TOTAL, real_piece
+from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, TOTAL, real_piece, WRITING
 from tvmops.ops.families.head.rows import Rows
 from tvmops.tracing.routines import Holds, Launcher, Routine, Runner
 
@@ -34,6 +34,7 @@ _BOTH = real_piece(
     divergence_steps.both,
     tuple(_BETAS),
     domain=lambda _, variant: {"beta": (_BETAS[variant],)},
+    usages=usual(*WRITING),
 )
 
 

@@ -14,7 +14,7 @@ from tvmops import dtypes
 from tvmops.arrays import adapters, device, operands, validate
 from tvmops.arrays.array import Array, Inputs
 from tvmops.arrays.output import Output
-from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes
+from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes, usual
 from tvmops.lang.field import Field, at_least, constant, is_nan, where
 from tvmops.lang.graph import Axes, Graph, Reduce, Step, total
 from tvmops.lang.vector_math import FORMATS, choose, scaled, with_sign_of
@@ -88,7 +88,7 @@ def _domain(_: str, variant: str) -> Domain:
 
 def _entry(step: str, compute: Callable[[Graph], list[Step]], *own: Param) -> Entry:
     shared = (*sizes("outer length inner"), *params(Kind.NUMBER, "p eps"), *params(Kind.ARRAY, "x norm"))
-    return Entry("normalize", step, (*shared, *own), compute, ("2", "general"), domain=_domain)
+    return Entry("normalize", step, (*shared, *own), compute, ("2", "general"), domain=_domain, usages=usual())
 
 
 _FORWARD = _entry("forward", _forward, *params(Kind.ARRAY, "normalized"))

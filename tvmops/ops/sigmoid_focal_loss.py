@@ -28,7 +28,7 @@ _LARGEST_GAMMA = 1e300
 
 def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges) -> Terms:
     """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
-    gamma, parts = graph.number("gamma"), logistic(x)
+    gamma, parts = graph.number("gamma"), logistic(x, coarse=True)
     s = where(hot, -x, x)
     wrong = s > 0
     error, confidence = where(wrong, parts.high, parts.low), where(wrong, parts.low, parts.high)
@@ -37,14 +37,15 @@ def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges
         focus = error * error
     else:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
-        focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail)
+        focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail, coarse=True)
     slope = fma(confidence * gamma.astype(x.dtype), edges.finite(softplus), error)
     return Terms(softplus, where(hot, -slope, slope), weight, focus)
 
 
 def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) -> Terms:
     """``error^γ · entropy``, as functions of |x| and of the label's mass on each side of the prediction."""
-    gamma, parts = graph.number("gamma"), logistic(x)
+    # A higher power would multiply the error of coarse parts beyond the bound.
+    gamma, parts = graph.number("gamma"), logistic(x, coarse=graph.variant.endswith("square"))
     positive, rest = x.view(FORMATS[x.dtype].signed) >= 0, 1 - z
     against, agreeing = where(positive, rest, z), where(positive, z, rest)
     missed, doubt = against * parts.high, agreeing * parts.low

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_uint64, c_void_p
 from typing import Any
 
 from tvmops.errors import SetupError
 from tvmops.formats.artifact import Artifact
+from tvmops.formats.plan import Launch
 from tvmops.formats.spec import Entry, Kernel, KernelSpec
 from tvmops.runtime import artifact, cuda_driver
 from tvmops.runtime.bundles import Code
@@ -21,6 +23,35 @@ from tvmops.runtime.places import Allocation, Pointer, Stream
 #: The handle of the stream that work goes to when nobody has chosen one.
 LEGACY_STREAM = 1
 _OLDEST = 75
+#: The most bytes of a kernel's parameters, and of shared memory that a kernel gets without asking.
+_MOST_PARAMETERS, _USUAL_SHARED = 32764, 48 << 10
+
+
+class _Parameters(threading.local):
+    """Where a thread packs those of a launch, after their size. The driver has copied them when the launch returns."""
+
+    def __init__(self) -> None:
+        memory = ctypes.create_string_buffer(8 + _MOST_PARAMETERS)
+        start = ctypes.addressof(memory)
+        keys = cuda_driver.LAUNCH_PARAM_BUFFER_POINTER, start + 8, cuda_driver.LAUNCH_PARAM_BUFFER_SIZE, start
+        #: That memory, and the last argument of a launch, which points to it.
+        self.pair = memory, (c_void_p * 5)(*keys, cuda_driver.LAUNCH_PARAM_END)
+        #: Where the driver writes the current context, and the argument that tells it so.
+        self.context = (context := c_void_p()), ctypes.byref(context)
+
+
+PARAMETERS = _Parameters()
+
+
+class Function:
+    """A kernel of a module that is loaded. `letters` are its parameters, in the notation of `struct`."""
+
+    def __init__(self, device: Gpu, module: c_void_p, launch: Launch, letters: str) -> None:
+        self.device, self.handle, self.threads, self.shared_bytes = device, c_void_p(), launch.threads, launch.scratch
+        self.letters, self.size, self.layout = letters, 8 * len(letters), struct.Struct(f"=Q{letters}")
+        device.call("cuModuleGetFunction", ctypes.byref(self.handle), module, launch.kernel.encode())
+        if self.shared_bytes > _USUAL_SHARED:
+            device.call("cuFuncSetAttribute", self.handle, cuda_driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
 
 
 class Gpu:
@@ -42,10 +73,16 @@ class Gpu:
         self.archs = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
         self.archs += [f"compute_{older}" for older in range(10 * major + minor, _OLDEST - 1, -1)]
         self._context = self.driver.get("cuDevicePrimaryCtxRetain", c_void_p, handle)
+        self._get_context = self.driver.unchecked("cuCtxGetCurrent")
+
+    def is_current(self) -> bool:
+        """Whether this thread is in the device's context."""
+        context, reference = PARAMETERS.context
+        return not self._get_context(reference) and context.value == self._context
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call the driver in this device's context, and leave the thread's own as it was."""
-        if self.driver.get("cuCtxGetCurrent", c_void_p) == self._context:
+        if self.is_current():
             self.driver.call(name, *arguments)
             return
         self.driver.call("cuCtxPushCurrent", self._context)
@@ -66,12 +103,9 @@ class Gpu:
         return self._kernel(entry, Artifact.from_bytes(code.artifact()))
 
     def _kernel(self, entry: Entry, built: Artifact) -> Kernel:
-        plan = built.plan
-        module, functions = c_void_p(), {launch.kernel: c_void_p() for launch in plan.launches}
+        module = c_void_p()
         self.call("cuModuleLoadData", ctypes.byref(module), built.binary)
-        for name, function in functions.items():
-            self.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
-        return Interpreter(entry, plan, functions, lambda _: self._most_blocks)
+        return Interpreter(entry, built.plan, functools.partial(Function, self, module), lambda _: self._most_blocks)
 
 
 gpu = functools.cache(Gpu)
@@ -98,26 +132,14 @@ class CudaStream(Stream):
         self.device.call("cuMemcpyDtoHAsync", address, source.offset, size, self.handle)
         self.finish()
 
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        letters = "="
-        values: list[float] = []
-        for value in arguments:
-            if type(value) is tuple:
-                address = value[0].offset if value[0] else 0
-                letters += "Qq"
-                values += (address & -16, address & 15 if address else -1)
-            else:
-                letters += "d" if type(value) is float else "q"
-                values.append(value)
-        # The size comes first, and then the parameters that it counts.
-        packed = ctypes.create_string_buffer(struct.pack("=Q", 8 * len(values)) + struct.pack(letters, *values))
-        start = ctypes.addressof(packed)
-        extra = (c_void_p * 5)(
-            *(cuda_driver.LAUNCH_PARAM_BUFFER_POINTER, start + 8),
-            *(cuda_driver.LAUNCH_PARAM_BUFFER_SIZE, start),
-            cuda_driver.LAUNCH_PARAM_END,
-        )
-        self.device.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self.handle, None, extra)
+    def as_arguments(self, address: Any) -> tuple[Any, int]:
+        return (address.offset & -16, address.offset & 15) if address and address.offset else (0, -1)
+
+    def launch(self, function: Function, blocks: int, arguments: Sequence[Any]) -> None:
+        parameters, extra = PARAMETERS.pair
+        function.layout.pack_into(parameters, 0, function.size, *arguments)
+        shape = blocks, 1, 1, function.threads, 1, 1, function.shared_bytes
+        self.device.call("cuLaunchKernel", function.handle, *shape, self.handle, None, extra)
 
     def finish(self) -> None:
         self.device.call("cuStreamSynchronize", self.handle)

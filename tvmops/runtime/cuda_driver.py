@@ -24,6 +24,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (c_void_p,),
     "cuModuleLoadData": (c_void_p, c_void_p),
     "cuModuleGetFunction": (c_void_p, c_void_p, c_void_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
     "cuMemAlloc_v2": (c_void_p, c_size_t),
     "cuMemFree_v2": (c_uint64,),
@@ -37,8 +38,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuEventDestroy_v2": (c_void_p,),
 }
 
-# From cuda.h: attributes of a device, and the keys of cuLaunchKernel's last argument.
+# From cuda.h: attributes of a device and of a function, and the keys of cuLaunchKernel's last argument.
 MAX_GRID_DIM_X, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 5, 75, 76
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 LAUNCH_PARAM_END, LAUNCH_PARAM_BUFFER_POINTER, LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 
 _NEWER_DRIVER = "install an NVIDIA driver of release 580 or later"
@@ -81,6 +83,10 @@ class Driver:
             if error == "CUDA_ERROR_OUT_OF_MEMORY":
                 raise MemoryError(message)
             raise SetupError(f"{message}: {_ADVICE[error]}" if error in _ADVICE else message)
+
+    def unchecked(self, name: str) -> Callable[..., int]:
+        """A function that gives its status, and does not raise."""
+        return self._functions[name]
 
     def deferred(self, name: str, *arguments: Any) -> Callable[[], int]:
         """A call to make later, which runs no Python and does not raise."""

@@ -103,7 +103,12 @@ class ClDevice:
             if limit < launch.threads:
                 message = f"{self.model} runs {entry.name} in work-groups of {limit}, not of {launch.threads}"
                 raise OverLimitError(message, architectures(limit, self.has_float64))
-        return Interpreter(entry, plan, functions, lambda threads: MOST_ITEMS // threads)
+        return Interpreter(
+            entry,
+            plan,
+            lambda launch, letters: (functions[launch.kernel], launch.threads, letters),
+            lambda threads: MOST_ITEMS // threads,
+        )
 
 
 _device = functools.cache(ClDevice)
@@ -134,19 +139,15 @@ class Queue(Stream):
         memory = (ctypes.c_char * size).from_address(address)
         cl.enqueue_copy(self.queue, memory, source.space, src_offset=source.offset, wait_for=self.events)
 
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        values: list[Any] = []
-        for value in arguments:
-            if type(value) is tuple:
-                buffer, offset = value[0] or (None, -1)
-                values += (buffer, struct.pack("=q", offset))
-            else:
-                values.append(struct.pack("=d" if type(value) is float else "=q", value))
+    def launch(self, function: Any, blocks: int, arguments: Sequence[Any]) -> None:
+        kernel, threads, letters = function
+        pairs = zip(letters, arguments, strict=True)
+        values = [value if letter == "Q" else struct.pack(f"={letter}", value) for letter, value in pairs]
         with _launching:
             for position, value in enumerate(values):
-                function.set_arg(position, value)
+                kernel.set_arg(position, value)
             grid = (blocks * threads,), (threads,)
-            self.events = [cl.enqueue_nd_range_kernel(self.queue, function, *grid, wait_for=self.events)]
+            self.events = [cl.enqueue_nd_range_kernel(self.queue, kernel, *grid, wait_for=self.events)]
 
     def finish(self) -> None:
         self.queue.finish()

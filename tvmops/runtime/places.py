@@ -67,8 +67,16 @@ class Stream(Place, abc.ABC):
         """Copy to host memory, once the work before is done."""
 
     @abc.abstractmethod
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        """Queue a kernel. Each argument is a 64-bit integer or float, or an `Address` in a tuple of its own."""
+    def launch(self, function: Any, blocks: int, arguments: Sequence[Any]) -> None:
+        """Queue a kernel that its device has prepared."""
+
+    def as_arguments(self, address: Any) -> tuple[Any, int]:
+        """The pointer and the offset that a kernel takes for an `Address`."""
+        return address or (None, -1)
+
+    def renewed(self) -> Stream:
+        """The stream for a later call on such arrays as this one's."""
+        return self
 
     @abc.abstractmethod
     def finish(self) -> None:
@@ -97,7 +105,7 @@ class AbsentDevice(Stream):
     def download(self, source: Pointer, address: int, size: int) -> None:
         raise AssertionError("a rehearsal has no results")
 
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+    def launch(self, function: Any, blocks: int, arguments: Sequence[Any]) -> None:
         raise AssertionError("a rehearsal runs no kernel")
 
     def finish(self) -> None:

@@ -17,7 +17,9 @@ import numpy as np
 from tvmops import dtypes, nested
 from tvmops.arrays.array import NUMPY, Array
 from tvmops.arrays.context import libraries
+from tvmops.arrays.device import DeviceArray
 from tvmops.runtime import kernels
+from tvmops.runtime.places import Pointer, Stream
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import Arguments, Function, Role
 from tvmops.tracing.tape import NotRepeatable, Tape
@@ -93,8 +95,12 @@ class Node:
     def call(self, memory: Sequence[Any], addresses: Sequence[int], was_early: bool) -> Call:
         """The call of one node, which holds its residuals in this `memory`."""
         call, triples = self._call.copy(), zip(self._residuals, memory, addresses, strict=True)
-        for (shape, dtype), one, address in triples:
-            call.residuals += (Array(NUMPY, np.ndarray(shape, dtypes.NUMPY[dtype], one), shape, dtype, address),)
+        if isinstance(call.place, Stream):
+            place = call.place = call.place.renewed()
+            call.residuals = tuple(DeviceArray(NUMPY, one, *kind, place, Pointer(None, at)) for kind, one, at in triples)
+        else:
+            for (shape, dtype), one, address in triples:
+                call.residuals += (Array(NUMPY, np.ndarray(shape, dtypes.NUMPY[dtype], one), shape, dtype, address),)
         call.early = [] if was_early else None
         return call
 

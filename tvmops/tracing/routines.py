@@ -27,6 +27,8 @@ ALIGNMENT = 64
 class Runner(abc.ABC):
     """What a routine works with. As a condition, anything but 0 is true."""
 
+    is_on_device = False
+
     @abc.abstractmethod
     def launch(self, entry: Entry, dtype: str, when: Given = 1, **arguments: Given) -> None:
         """Run the first variant whose domain holds the arguments. An array that is left out has the address 0."""
@@ -110,7 +112,7 @@ class Launcher(Runner):
     """Runs a routine in `place`. It holds the scratch memory."""
 
     def __init__(self, place: Place) -> None:
-        self._place = place
+        self._place, self.is_on_device = place, place is not HOST
         self._held: list[Array] = []
 
     def launch(self, entry: Entry, dtype: str, when: Given = 1, **arguments: Given) -> None:

@@ -1,4 +1,4 @@
-"""Watch a call on the host, and write its allocations and launches as a function that makes them again.
+"""Watch a call, and write its allocations and launches as a function that makes them again.
 
 So no operator describes its own. A call gets no such function if it does anything that one cannot repeat: if Python
 looks at values, or a kernel gets an address that lies in no argument and no new array. The function is straight-line
@@ -20,15 +20,25 @@ from tvmops.arrays.array import Array
 from tvmops.formats.plan import HEADER
 from tvmops.formats.spec import Form
 from tvmops.runtime import kernels, llvm, pool
-from tvmops.tracing import watching
+from tvmops.runtime.places import HOST, Allocation, Pointer
+from tvmops.tracing import cuda_tape, watching
 
 #: Up to these bytes, ctypes makes a temporary sooner than NumPy, although it clears it.
 _SMALL = 1 << 14
+#: A longer call on CUDA would hold too many workspaces at once.
+_MOST_CUDA_LAUNCHES = 32
 _compiled = functools.lru_cache(maxsize=256)(lambda source: compile(source, "<prepared call>", "exec"))
 
 
 class NotRepeatable(Exception):
     """The call cannot be prepared."""
+
+
+def _offset(array: Array) -> int:
+    """The address of the first element."""
+    if array.start is None:
+        raise NotRepeatable
+    return array.start.offset if isinstance(array.start, Pointer) else array.start
 
 
 class Tape:
@@ -58,6 +68,7 @@ class Tape:
 
     def number(self, owner: Any) -> int:
         """That of an argument or of a new array."""
+        owner = owner.owner if isinstance(owner, Allocation) else owner
         for number, one in enumerate([*self._given, *(array.owner for array in (*self._kept, *self._footprint.made))]):
             if one is owner:
                 return number
@@ -72,13 +83,21 @@ class Tape:
 
     def _allocation(self, number: int, array: Array) -> str:
         _, low, high = array.span()
-        if id(array.owner) not in self._delivered and high - low <= _SMALL:
+        if array.place is HOST and id(array.owner) not in self._delivered and high - low <= _SMALL:
             make, address = ctypes.c_char * (high - low), ctypes.addressof
         elif (own := context.libraries.get(type(array.owner))) is None:
             raise NotRepeatable
         else:
             make, address = own.maker(array.owner), own.address  # type: ignore[assignment]
         return f"a{number} = {self.constant(make)}(); p{number} = {self.constant(address)}(a{number})"
+
+    def _address(self, arrays: Sequence[Array], value: int) -> str:
+        # An address in two arguments at once could belong to either of them in a later call.
+        numbers = [number for number, one in enumerate(arrays) if one.span()[1] <= value < one.span()[2]]
+        if len(numbers) != 1:
+            raise NotRepeatable
+        distance = value - _offset(arrays[numbers[0]])
+        return f"p{numbers[0]}" + f" + {self.constant(distance)}" * bool(distance)
 
     def _launch(self, form: Form, slots: tuple[Any, ...], arrays: Sequence[Array]) -> str:
         if not isinstance(slots[0], int):
@@ -88,11 +107,7 @@ class Tape:
         varying = {HEADER.index("threads"): f"{self.constant(kernel.threads)}()"}
         for slot, (letter, value) in enumerate(zip(form.entry.slots().values(), slots, strict=True), len(HEADER)):
             if letter == "Q" and value:
-                # An address in two arguments at once could belong to either of them in a later call.
-                numbers = [number for number, one in enumerate(arrays) if one.span()[1] <= value < one.span()[2]]
-                if len(numbers) != 1 or not isinstance(start := arrays[numbers[0]].start, int):
-                    raise NotRepeatable
-                varying[slot] = f"p{numbers[0]}" + f" + {self.constant(value - start)}" * (value != start)
+                varying[slot] = self._address(arrays, value)
         frame, layout, parts, done = kernel.frame(*slots), "=", list[str](), 0
         for slot, text in varying.items():
             layout, parts = f"{layout}{8 * slot - done}sQ", [*parts, self.constant(frame[done : 8 * slot]), text]
@@ -100,15 +115,33 @@ class Tape:
         pack = self.constant(struct.Struct(f"{layout}{len(frame) - done}s").pack)
         return f"if {self.constant(kernel.run)}({pack}({', '.join(parts)}, {self.constant(frame[done:])})): return None"
 
+    def _on_host(self, arrays: Sequence[Array]) -> tuple[list[str], list[str]]:
+        """The lines that come before the allocations, and the launches."""
+        # A large call gains nothing, and must take its results from the pool and free its temporaries early.
+        if any(one.place is not HOST or one.span()[2] - one.span()[1] >= pool.SMALLEST for one in arrays):
+            raise NotRepeatable
+        return [], [self._launch(form, slots, arrays) for form, slots in self._launched]
+
+    def _on_cuda(self, arrays: Sequence[Array]) -> tuple[list[str], list[str]]:
+        """The same. There the host's time counts at any size, since it does not wait for the kernels."""
+        launches, address = self._footprint.launches, functools.partial(self._address, arrays)
+        stream = launches[0][0]
+        if len(launches) > _MOST_CUDA_LAUNCHES or any(one.place.device is not stream.device for one in arrays):
+            raise NotRepeatable
+        # A plan may pick its kernels by alignment.
+        tests = (f"p{number} & 15 != {_offset(one) & 15:d}" for number, one in enumerate(arrays[: len(self._given)]))
+        first = [f"if {' or '.join(tests)}: return None", *cuda_tape.beginning(stream, self.constant)]
+        return first, [cuda_tape.launch(*launch, self.constant, address) for _, *launch in launches]
+
     def function(self, result: str) -> Callable[..., Any]:
         """It gives the expression `result`, or None where the call must go the long way after all."""
         library, *others = {context.libraries.get(type(one)) for one in self._given} or (None,)
         arrays = [*(adapters.wrap("", "", one) for one in self._given), *self._kept, *self._footprint.made]
         if library is None or others or self._footprint.has_read_values or not all(one.size for one in arrays):
             raise NotRepeatable
-        # A large call gains nothing, and must take its results from the pool and free its temporaries early.
-        if any(one.start is None or one.span()[2] - one.span()[1] >= pool.SMALLEST for one in arrays):
+        if any(one.start is None for one in arrays):
             raise NotRepeatable
+        first, launches = (self._on_cuda if self._footprint.launches else self._on_host)(arrays)
         count, first_new = len(self._given), len(self._given) + len(self._kept)
         given, address, is_missing = (
             [f"a{n}" for n in range(count)],
@@ -120,8 +153,8 @@ class Tape:
                 f"p{number} % {one.dtype.itemsize} or p{number} < {context.LOW_ADDRESS} and {is_missing}(a{number})"
             )
             lines += [f"p{number} = {address}(a{number})", f"if {is_odd}: return None"]
-        lines += [self._allocation(number, arrays[number]) for number in range(first_new, len(arrays))]
-        lines += [self._launch(form, slots, arrays) for form, slots in self._launched]
+        lines += [*first, *(self._allocation(number, arrays[number]) for number in range(first_new, len(arrays)))]
+        lines += launches
         parameters = ", ".join([*given, *(f"p{number}" for number in range(count, first_new))])
         exec(_compiled("\n    ".join([f"def replay({parameters}):", *lines, f"return {result}"])), self._names)
         return self._names.pop("replay")  # type: ignore[no-any-return]

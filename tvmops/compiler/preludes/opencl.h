@@ -11,6 +11,11 @@ ushort float32_to_float16(float value) {
   return value == value ? bits : 0x7e00;
 }
 
+#define INLINE
+
+// The first of two numbers goes into the low half of the word.
+uint pair_to_float16(float low, float high) { return float32_to_float16(low) | (uint)float32_to_float16(high) << 16; }
+
 // A buffer made from a host pointer may start at any element, so an offset into it does not tell this.
 #define misalignment(address) ((int)((size_t)(address) & 15))
 
@@ -21,6 +26,13 @@ ushort float32_to_float16(float value) {
 #define load_shared(from, x, y, z, w) LOAD((const __local uint4 *)(from), x, y, z, w)
 #define store_global(to, x, y, z, w) *(__global uint4 *)(to) = (uint4)(x, y, z, w)
 #define store_shared(to, x, y, z, w) *(__local uint4 *)(to) = (uint4)(x, y, z, w)
+
+#define keep_branch()
+#define GLOBAL __global
+#define AT(base, at) ((base) + (uint)(at))
+#define GET(from) (*(from))
+#define PUT(to, value) (*(to) = (value))
+#define GET_CONSTANT GET
 
 // TVM cannot choose between two pointers.
 #define either(condition, yes, no) ((condition) ? (yes) : (no))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tvmops import dtypes
 from tvmops.lang.field import Field, fma, where
 from tvmops.lang.graph import Axes, Graph, Map, Reduce, Step, position
 from tvmops.lang.vector_math import exp_of_minus, masked, scaled, times
@@ -11,10 +12,15 @@ from tvmops.ops.families.softmax_steps import Labelled, Rows, Softmax, Statistic
 
 def _of_probabilities(softmax: Softmax, target: Field) -> Terms:
     # Where the target agrees with a confident row, only what lies off the peak is left of the slope.
-    on_top, off_top = softmax.sum(where(softmax.is_top, target, 0)), softmax.sum(where(softmax.is_top, 0, target))
+    on_top, off_top = softmax.on_and_off_top(target)
     at_top = (off_top + (on_top - target)) * (1 / softmax.whole) - target * (softmax.rest / softmax.whole)
     slope = where(softmax.is_top, at_top, (on_top + off_top) / softmax.whole * softmax.decay - target)
-    return Terms(softmax.sum(times(target, softmax.gap)) + (on_top + off_top) * softmax.log_whole, slope)
+    return Terms(softmax.gaps(target) + (on_top + off_top) * softmax.log_whole, slope)
+
+
+def _may_be_coarse(graph: Graph) -> bool:
+    """The gaps between numbers of a half type are all but exact, which leaves their decays more of the bound."""
+    return graph.dtype in dtypes.HALVES
 
 
 def _even_share(graph: Graph) -> Field:
@@ -43,13 +49,13 @@ def terms(graph: Graph, axes: Axes, z: Field, rows: Rows | None) -> Terms:
         smoothed = fma(graph.array("probabilities", axes, real), kept, _even_share(graph))
         return _of_probabilities(Softmax(z, axes[1]), _share_of(smoothed, graph.column("weight", axes[1], default=1)))
     is_weighted = graph.variant != "unweighted"
-    softmax, own = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted), scaled(rows.weight, kept)
-    target = _smoothing_target(graph, axes, rows.label)
+    softmax = Labelled(z, axes[1], rows.label, apart_from_peak=is_weighted, coarse=_may_be_coarse(graph))
+    own, target = scaled(rows.weight, kept), _smoothing_target(graph, axes, rows.label)
     # The label's own smoothing is kept out of the sum, which would cancel where the other classes weigh little.
     own_even = scaled(_even_share(graph), rows.weight) if is_weighted else target
     others = softmax.sum(where(softmax.is_hot, 0, target)) if is_weighted else smoothing.astype(real) - target
     mass = others + own_even
-    loss = softmax.sum(times(target, softmax.gap)) + mass * softmax.log_whole + times(own, softmax.surprise)
+    loss = softmax.gaps(target) + mass * softmax.log_whole + times(own, softmax.surprise)
     at_label = others * softmax.chance - (own + own_even) * softmax.miss
     statistics = Statistics(softmax.peak, (mass + own) / softmax.whole, at_label)
     return Terms(loss, statistics.slope(softmax.is_hot, softmax.decay, target), statistics)
@@ -68,7 +74,7 @@ def gradient(graph: Graph) -> list[Step]:
     }
     label, upstream = graph.temporary("label", rows, "int32"), graph.temporary("upstream", rows, real)
     statistics = Statistics._make(graph.array(name, rows, real) for name in Statistics._fields)
-    decay = exp_of_minus(statistics.peak - graph.array("logits", axes))
+    decay = exp_of_minus(statistics.peak - graph.array("logits", axes), _may_be_coarse(graph))
     slope = statistics.slope(label.equals(position(axes[1])), decay, _smoothing_target(graph, axes, label))
     dlogits = graph.result(gradient_of(slope, upstream, label < 0))
     return [Map(rows, stores), Reduce(axes, {"dlogits": dlogits}, flush_subnormals=True)]

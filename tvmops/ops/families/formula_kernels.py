@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 
 from tvmops import dtypes
-from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes
+from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes, usual
 from tvmops.lang.formula import Formula
-from tvmops.ops.families import formula_steps
+from tvmops.ops.families import formula_steps, formula_usages
 from tvmops.ops.families.early import rescaling
 
 _LONGEST_SYMBOL = 48
@@ -39,7 +39,7 @@ def _helpers(operator: str, stamp: str) -> tuple[Entry, Entry]:
     results = params(Kind.ARRAY, " ".join(["terms", *(f"as_{dtype}" for dtype in dtypes.FLOATS)]))
     every, types = (*sizes("outer length inner"), *results), ("float32", "float64")
     summing = Entry(
-        operator, "sum", every, formula_steps.sums, types=types, intermediate_types=types[:1], formula=stamp
+        operator, "sum", every, formula_steps.sums, types=types, intermediate_types=types[:1], usages=usual(), formula=stamp
     )
     return summing, rescaling(operator, stamp)
 
@@ -89,18 +89,11 @@ class Kernels:
             compute = functools.partial(formula_steps.steps, formula, slots, is_loss, step)
             named = step if options == "{}" else f"{step}_{_plain(options) if is_built_in else symbol(options)}"
             stamp = "" if is_built_in else f"{formula.digest} {options}"
+            usages = functools.partial(formula_usages.of, formula, slots, is_loss, step)
+            made = functools.partial(Entry, operator, named, (*given, *last), compute, usages=usages, formula=stamp)
             if step == "forward":
-                return Entry(operator, named, (*given, *last), compute, domain=lambda *_: fixed, formula=stamp)
-            return Entry(
-                operator,
-                named,
-                (*given, *last),
-                compute,
-                variants,
-                domain=domain,
-                has_more_variants=True,
-                formula=stamp,
-            )
+                return made(domain=lambda *_: fixed)
+            return made(variants, domain=domain, has_more_variants=True)
 
         self.forward = entry("forward", *results)
         self.gradient = entry("gradient", Param("grad_output", Kind.OPERAND), *gradients)

@@ -123,7 +123,7 @@ class _Kernel:
 
     @property
     def _reduces(self) -> bool:
-        return any(field.source and field.source.kind in ("sum", "max") for field in reachable(self.stores.values()))
+        return any(field.source and field.source.kind in ("sum", "max", "peak") for field in reachable(self.stores.values()))
 
     def add_loss(self, terms: Field) -> Field:
         """The sum of all `terms`, which `steps` then takes."""
@@ -171,13 +171,18 @@ def _main_steps(
         return kernel.steps(), []
     weighted = values.where(counts, weight * formula.result, 0)
     kernel.stores["losses"] = graph.result(kernel.lower(weighted * factor).over(axes))
-    summed = kernel.add_loss(kernel.lower(weighted).over(axes))
+    if graph.lacks("losses") and "sample_weight" in graph.usage.single:
+        # One weight for all can wait for the sum.
+        summed = kernel.add_loss(kernel.lower(formula.result).over(axes))
+        summed = where(kernel.lower(counts), kernel.lower(weight).astype("float64") * summed, 0)
+    else:
+        summed = kernel.add_loss(kernel.lower(weighted).over(axes))
     return kernel.steps(), [summed]
 
 
 def steps(formula: Formula, slots: Slots, is_loss: bool, step: str, graph: Graph) -> list[Step]:
     """The compute of the entry `step`: "forward", "gradient" or "both". The variant has a 1 for each gradient."""
-    found, sums = _main_steps(formula, slots, is_loss, step, graph)
+    found, sums = _main_steps(formula.with_squares if graph.usage.squares else formula, slots, is_loss, step, graph)
     # A power costs a CPU as much as the rest of a focal loss, and is nearly always a square: that gets its own loop.
     if formula.exponents and graph.is_for_cpu and len(found) == 1 and isinstance(general := found[0], Map):
         (squared,), further = _main_steps(formula.with_squares, slots, is_loss, step, graph)

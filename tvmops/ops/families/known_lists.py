@@ -25,7 +25,7 @@ class _KnownList:
     ) -> None:
         self._library, self._dtype, self._is_written = libraries[type(given[0])], dtype, is_written
         self._holds, self._tabled = self._library.guard(given), tabled.without_arrays()
-        self._addresses = [one.start for one in arrays]
+        self._addresses = list(map(self._library.address, given))
         self._sizes = np.array([dtypes.ITEMSIZE[one.dtype] for one in arrays])
         self._starts = np.array(self._addresses)
         #: Where each array begins and ends, from its first element.
@@ -68,7 +68,7 @@ class Lookup:
         return next(filter(None, (known(self._given) for known in (self._memo.replays if self._memo else ()))), None)
 
     def learn(self, arrays: Sequence[Array], tabled: Tabled, dtype: str) -> None:
-        """Note a list that has passed its checks, and is on the host."""
+        """Note a list that has passed its checks, and is on the host or on CUDA."""
         if self._memo and self._memo.is_due() and not tabled.copies:
             kinds = {libraries.get(type(one)) for one in self._given}
             if len(kinds) == 1 and all(one.size and one.start and not one.tracked for one in arrays):

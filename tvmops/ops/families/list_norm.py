@@ -14,7 +14,7 @@ from tvmops.lang.graph import Graph, Pieces, Reduce, Step
 from tvmops.ops.declaration import Takes
 from tvmops.ops.families import norms, tables
 from tvmops.ops.families.known_lists import Lookup
-from tvmops.runtime.places import HOST, Address, moved
+from tvmops.runtime.places import Address, moved
 from tvmops.tracing import shards
 from tvmops.tracing.call import Call
 from tvmops.tracing.functions import Role
@@ -43,7 +43,7 @@ def _pieces(graph: Graph) -> list[Step]:
 
 _OWN = (*params(Kind.NUMBER, "p"), *params(Kind.ARRAY, "exact"))
 _TABLES = tables.entries("global_norm", _OWN, _pieces, variants=norms.VARIANTS, wide_variants=norms.WIDE)
-ENTRIES = (*_TABLES, norms.FORWARD, norms.SETTLE)
+ENTRIES = (*_TABLES.values(), norms.FORWARD, norms.SETTLE)
 
 
 @functools.lru_cache(maxsize=16)
@@ -64,7 +64,8 @@ class ListNorm(Call):
         self._shards = shards.of_list.get()
         lookup = Lookup(arrays, self.is_in_place) if self.target is None else None
         if lookup and (found := lookup.find()):
-            self.p, self.inputs, self.place, self.dtype, self.known = p, _names(1), HOST, found[1], (found[0], arrays)
+            self.p, self.inputs, self.dtype, self.known = p, _names(1), found[1], (found[0], arrays)
+            self.place = found[0].place
             return [adapters.wrap(self.name, self.inputs[0], arrays[0])]
         name, self.p, self.differentiable, self.inputs = self.name, p, len(arrays), _names(len(arrays))
         given = [validate.floats(name, key, value) for key, value in zip(self.inputs, arrays, strict=True)]
@@ -77,7 +78,7 @@ class ListNorm(Call):
         if widest is not first:
             validate.place(name, self.place.device.target, self.inputs[given.index(widest)], widest)
         # A call that autograd keeps must not hold its arrays.
-        self._lookup = lookup if self.place is HOST and not any(array.tracked for array in given) else None
+        self._lookup = lookup if not any(array.tracked for array in given) else None
         return given
 
     def tabled(self, arrays: Inputs) -> tables.Tabled:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tvmops import dtypes
 from tvmops.arrays.array import Shape
-from tvmops.formats.spec import Domain, Entry, Kind, params, sizes
+from tvmops.formats.spec import Domain, Entry, Kind, Usage, params, sizes, usual
 from tvmops.lang.field import Field, is_nan, sqrt, where
 from tvmops.lang.graph import Axes, Graph, Map, Reduce, Shortcut, Step, largest, total
 from tvmops.lang.vector_math import FORMATS, choose, exp2_of_product, log2_of_ratio, power, scaled, with_sign_of
@@ -87,12 +87,18 @@ def small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[F
     return where(rescaled, peak.astype("float64"), root), where(rescaled, root, 1)
 
 
+def _share_of(peak: Field, magnitude: Field) -> Field:
+    """Their quotient within 1.2e-7, with no division for each element. The shift keeps the reciprocal normal."""
+    shift = choose(peak > 1, 2.0**-32, 2.0**32, peak.dtype)
+    return magnitude * shift * (1 / (peak * shift))
+
+
 def _any_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, ...]:
     """``peak · (Σ (|x| / peak)ᵖ)^(1/p)``, whose terms are at most 1."""
     peak = _peak(magnitude, p, over)
     if graph.variant == "above-2":
         # A ratio that underflows has a power that does too, so the plain quotient will do.
-        terms = power(magnitude / peak, p)
+        terms = power(_share_of(peak, magnitude) if graph.is_lean else magnitude / peak, p)
     else:
         terms = where(_is_ordinary(magnitude), exp2_of_product(p, *log2_of_ratio(magnitude, peak)), 0)
     half_root = where(_is_ordinary(peak), power(total(terms, over), 0.5 / p), 1)
@@ -193,6 +199,7 @@ FORWARD, GRADIENT, SETTLE = (
         WIDE,
         domain=_domain,
         intermediate_types=("float64",),
+        usages=usual(),
     ),
     Entry(
         "p_norm",
@@ -202,6 +209,7 @@ FORWARD, GRADIENT, SETTLE = (
         VARIANTS,
         WIDE,
         domain=_domain,
+        usages=usual(Usage(single=("ties",), wide=("carried",), repeated=("carried", "grad_output"))),
     ),
     Entry(
         "p_norm",

@@ -12,7 +12,7 @@ from tvmops import dtypes
 from tvmops.arrays import device, operands, validate
 from tvmops.arrays.array import Array, Inputs, Slots
 from tvmops.formats.labels import COUNT_LATE
-from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes
+from tvmops.formats.spec import Domain, Entry, Kind, Param, Usage, params, sizes
 from tvmops.ops.declaration import (
     Operand,
 )
@@ -75,6 +75,15 @@ def entries(
         exact = {} if precision == "float64" else {"ignore_index": ((1 - _EXACT_INTEGERS, _EXACT_INTEGERS - 1),)}
         return {"dense": ((1, 1),), "classes": ((1, 1),), **exact, **found}
 
+    def usages(step: str, variant: str) -> list[Usage]:
+        single = ("sample_weight", *(one.name for one in own if one.kind is Kind.OPERAND))
+        tables = tuple(one.name for one in own if one.kind is Kind.ARRAY)
+        unreduced = Usage(single, (*tables, "reduced", "divisor"), wide=("row_weight",))
+        reduced = unreduced._replace(single=(*single, "grad_output"), absent=(*tables, "losses"))
+        # Under autocast, dense labels stay float32 beside logits of a half type.
+        mixed = [reduced._replace(wide=("labels",))] * variant.startswith("dense")
+        return [reduced, *mixed, *[unreduced] * (step != "both")]
+
     ends = {
         "forward": LOSS_RESULTS,
         "gradient": (*params(Kind.OPERAND, "grad_output"), *DLOGITS),
@@ -90,6 +99,7 @@ def entries(
             wide,
             domain=functools.partial(domain, end),
             shortcuts=plain,
+            usages=functools.partial(usages, step),
         )
         for step, end in ends.items()
     ]

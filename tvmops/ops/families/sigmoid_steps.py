@@ -73,9 +73,14 @@ def _labels(graph: Graph, axes: Axes) -> Labels:
         lowest = choose(has_rule(graph, IGNORE_NEGATIVE), 0, -math.inf, dense.dtype)
         return Labels(dense, None, dense.equals(named) | (dense < lowest), None)
     given, classes = graph.operand("labels", axes[:1], "int64"), graph.integer("classes").astype("int32")
-    narrow = at_most(at_least(given, -1), 2**31 - 1).astype("int32")
-    index = where(narrow < 0, where(has_rule(graph, NEGATIVE_IS_BACKGROUND), classes, -1), narrow)
-    ignored = is_ignored(graph, given)
+    ignored, negative = is_ignored(graph, given), where(has_rule(graph, NEGATIVE_IS_BACKGROUND), classes, -1)
+    if graph.is_lean:
+        # The two halves of the label are compared apart, as a GPU holds them.
+        high = (given >> 32).astype("int32")
+        index = where(high.equals(0), given.astype("int32"), where(high < 0, negative, -1))
+    else:
+        narrow = at_most(at_least(given, -1), 2**31 - 1).astype("int32")
+        index = where(narrow < 0, negative, narrow)
     invalid = (index.view("uint32") > classes.view("uint32")) & ~ignored
     return Labels(index.equals(position(axes[1])), index.astype("int64"), ignored, invalid)
 
@@ -105,11 +110,19 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
     x, labels = graph.array("logits", axes), _labels(graph, axes)
     kept = choose(labels.ignored, 0, 1, real)
     found, divisor = _first_look(graph, axes, labels, total(kept), loss)
-    skipped, weight = labels.ignored | divisor.equals(0), weights(graph, "sample_weight", axes)
-    if labels.row_class is not None and labels.invalid is not None:
+    # A sum alone is divided at the end, and so need not wait for the count.
+    is_sum_alone = graph.lacks("losses") and not gradient
+    skipped = labels.ignored if is_sum_alone else labels.ignored | divisor.equals(0)
+    sample_weight = weights(graph, "sample_weight", axes)
+
+    @functools.cache
+    def weight_by(times_weight: Callable[[Field, Field], Field]) -> Field:
+        if labels.row_class is None or labels.invalid is None:
+            return sample_weight
         own = formula.row_factors(graph, labels.row_class)
-        by_row = functools.reduce(scaled, own, graph.operand("row_weight", axes[:1]))
-        weight = scaled(where(skipped, 0, where(labels.invalid, math.nan, by_row)), weight)
+        by_row = functools.reduce(times_weight, own, graph.operand("row_weight", axes[:1]))
+        return times_weight(where(skipped, 0, where(labels.invalid, math.nan, by_row)), sample_weight)
+
     if loss and gradient:
         upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
     elif gradient:
@@ -119,6 +132,7 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
     def results(edges: Edges, masked: Callable[[Field], Field]) -> tuple[dict[str, Field], list[Field]]:
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
+        weight = weight_by(edges.scaled if graph.is_lean else scaled)
         factor = weight if terms.balance is None else edges.scaled(weight, terms.balance)
         if loss:
             values.append(masked(edges.scaled(_product(factor, terms.focus), terms.value)))
@@ -131,12 +145,19 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
             stores["dlogits"] = graph.result(values[-1])
         return stores, values
 
-    stores, values = results(Edges(), lambda value: where(skipped, 0, value))
+    def without_skipped(value: Field) -> Field:
+        return where(skipped, 0, value)
+
+    stores, values = results(Edges(), without_skipped)
     sums = tuple(map(total, [values[0], kept][: loss + counts_late]))
     shortcut = None
-    if "plain" in graph.variant:
+    # A row of class labels that is skipped has the weight 0, which is enough unless it meets an infinity.
+    if graph.is_lean:
+        quick, values = results(_NO_EDGES, without_skipped if labels.row_class is None else lambda value: value)
+        doubts = [is_nan(value) for name, value in zip(quick, values, strict=True) if not graph.lacks(name)]
+        shortcut = Shortcut(quick, (values[0], kept)[: len(sums)], tuple(doubts))
+    elif "plain" in graph.variant:
         quick, values = results(_NO_EDGES, lambda value: value)
-        # A row of class labels that is skipped has the weight 0, which is enough unless it meets an infinity.
         doubts = [] if labels.row_class is not None else [_is_unusual(graph, labels.target, divisor)]
         doubts.append(functools.reduce(operator.or_, map(is_nan, values)))
         shortcut = Shortcut(quick, (values[0], constant(1, real))[: len(sums)], tuple(doubts))

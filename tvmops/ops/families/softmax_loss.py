@@ -10,7 +10,7 @@ from tvmops import dtypes
 from tvmops.arrays import device, operands, validate
 from tvmops.arrays.array import Array, Inputs, Shape, Slots
 from tvmops.arrays.strides import keeps_order, permuted
-from tvmops.formats.spec import Domain, Entry, Kind, Param, params, sizes
+from tvmops.formats.spec import Domain, Entry, Kind, Param, Usage, params, sizes, usual
 from tvmops.lang.graph import Graph, Step
 from tvmops.ops.declaration import (
     Operand,
@@ -40,6 +40,7 @@ GRADIENT = Entry(
     cross_entropy_steps.gradient,
     ("unweighted", "class"),
     domain=lambda _, variant: {**_LENGTH, **smoothing_domain(variant)},
+    usages=usual(),
 )
 
 
@@ -55,7 +56,14 @@ def entry(
     inputs = (*_AXES, *_RULES, *params(Kind.INTEGER, "counted"), *_INPUTS, *own, *_UPSTREAM)
     every = (*inputs, *loss.LOSS_RESULTS, *_STATISTICS, *loss.DLOGITS)
     return Entry(
-        operator, "both", every, compute, variants, wide, domain=lambda *form: {**_LENGTH, **own_domain(*form)}
+        operator,
+        "both",
+        every,
+        compute,
+        variants,
+        wide,
+        domain=lambda *form: {**_LENGTH, **own_domain(*form)},
+        usages=usual(Usage(absent=("losses", "dlogits")), Usage()),
     )
 
 

@@ -2,19 +2,21 @@
 
 A row is the middle axis of ``(outer, length, inner)``. Loss and gradient come from three passes over it: for its
 peak, for its sums, and to write the gradient. With class labels, three numbers of each row let a later call make the
-last pass alone.
+last pass alone. A lean kernel makes the first two passes in one: each sum says how it moves when the peak rises.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvmops.lang import elementary
-from tvmops.lang.field import Axis, Field, where
-from tvmops.lang.graph import Axes, Graph, Map, Reduce, Step, position, total
-from tvmops.lang.vector_math import choose, exp_of_minus, log1p, log2, masked, scaled
+from tvmops.lang import dialect, elementary
+from tvmops.lang.field import Axis, Field, Online, Rise, constant, fma, where
+from tvmops.lang.graph import Axes, Graph, Map, Reduce, Step, online, position, running_peak, total
+from tvmops.lang.vector_math import choose, exp_of_minus, finite, log1p, log2, masked, scaled, times
 from tvmops.ops.families.loss_steps import divisor_of, is_ignored, reciprocal, reduced_results, refusal
 
 #: Adding this changes no number, not even -0, so a term that may be left out becomes one masked addition.
@@ -30,27 +32,84 @@ def log_of_one_plus(rest: Field) -> Field:
 class Softmax:
     """The parts of ``softmax(z)``. The peak's own term is kept out of the sum, so a confident row does not cancel."""
 
-    def __init__(self, z: Field, along: Axis, peak: Field | None = None) -> None:
-        self.along, self.dtype = along, z.dtype
-        self.peak = elementary.peak(z, (along,)) if peak is None else peak
+    def __init__(self, z: Field, along: Axis, peak: Field | None = None, coarse: bool = False) -> None:
+        self.along, self.dtype, self._z = along, z.dtype, z
+        self.peak = (running_peak if dialect.is_lean() else elementary.peak)(z, (along,)) if peak is None else peak
         #: For each element: how far it lies below the peak, e to the minus that, and whether it is a peak.
         self.gap = self.peak - z
-        self.decay, self.is_top = exp_of_minus(self.gap), self.gap.equals(0)
-        self._ties = total(choose(self.is_top, 1, 0, self.dtype), (along,))
+        self.decay, self.is_top = exp_of_minus(self.gap, coarse), self.gap.equals(0)
+        self._ties = self._on_top(constant(1, self.dtype))
+        self._below = self._below_top(1)
         #: For each row: the sum of the decays less 1, the whole sum, and its logarithm.
         self.rest = self._rest()
+        if dialect.is_lean() and peak is None:
+            # A running peak is finite even where every class is masked, and such a row has no softmax.
+            self.rest = where(self.rest < -0.5, math.nan, self.rest)
         self.whole, self.log_whole = 1 + self.rest, log_of_one_plus(self.rest)
 
     def _rest(self) -> Field:
-        return self.less_one(self.decay)
+        return self._less_one(self._below)
 
-    def less_one(self, terms: Field) -> Field:
-        """The sum less 1, of terms that are 1 at a peak."""
-        return (total(where(self.is_top, NOTHING, terms), (self.along,)) + (self._ties - 1)).astype(self.dtype)
+    def _online(self, terms: Field, moved: Callable[[Field, Rise], Field], *reads: Field) -> Field:
+        return online(total(terms, (self.along,)), Online(self.peak, moved), *reads)
+
+    def _on_top(self, terms: Field) -> Field:
+        return self._online(where(self.is_top, terms, 0), lambda own, rise: where(rise.is_higher, 0, own))
+
+    def _below_top(self, power: int) -> Field:
+        """The sum of that power of the decays, without those of the peaks."""
+
+        def raised(decay: Field) -> Field:
+            return functools.reduce(operator.mul, [decay] * power)
+
+        def moved(own: Field, rise: Rise) -> Field:
+            return (own + where(rise.is_higher, self._ties, 0)) * raised(rise.decay)
+
+        return self._online(where(self.is_top, NOTHING, raised(self.decay)), moved, self._ties)
+
+    def _less_one(self, below_top: Field) -> Field:
+        return (below_top + (self._ties - 1)).astype(self.dtype)
+
+    def squares(self) -> Field:
+        """``Σ decay²``, less 1."""
+        return self._less_one(self._below_top(2))
 
     def sum(self, terms: Field) -> Field:
         """The sum over each row."""
         return total(terms, (self.along,)).astype(self.dtype)
+
+    def on_and_off_top(self, terms: Field) -> tuple[Field, Field]:
+        """The sums at the peaks and elsewhere, of terms that do not depend on the peak."""
+        on = self._on_top(terms)
+        off = self._online(where(self.is_top, 0, terms), lambda own, rise: own + where(rise.is_higher, on, 0), on)
+        return on.astype(self.dtype), off.astype(self.dtype)
+
+    def decays_but(self, is_left_out: Field) -> Field:
+        """The sum of the other decays."""
+        terms = where(is_left_out, NOTHING, self.decay)
+        return self._online(terms, lambda own, rise: own * rise.decay).astype(self.dtype)
+
+    def gaps(self, weight: Field) -> Field:
+        """``Σ weight·gap``, where a weight of 0 hides an infinite gap."""
+        if not dialect.is_lean():
+            return self.sum(times(weight, self.gap))
+        if self.along in weight.axes:
+            mass = total(weight.over(self.gap.axes), (self.along,))
+            terms = times(weight, self.gap)
+            return self._online(terms, lambda own, rise: fma(mass, rise.height, own), mass).astype(self.dtype)
+        # With one weight for the whole row, it is enough to look for 0 after the sum.
+        count = total(constant(1, self.dtype).over(self.gap.axes), (self.along,))
+        each = weight.astype("float64")
+        summed = self._online(weight * self.gap, lambda own, rise: fma(count * each, rise.height, own), count)
+        return where(weight.equals(0), 0, summed).astype(self.dtype)
+
+    def spread(self) -> Field:
+        """``Σ decay·gap``."""
+
+        def moved(own: Field, rise: Rise) -> Field:
+            return fma(self._below + self._ties, rise.height, own) * rise.decay
+
+        return self._online(self.decay * finite(self.gap), moved, self._below, self._ties).astype(self.dtype)
 
 
 class Labelled(Softmax):
@@ -60,18 +119,19 @@ class Labelled(Softmax):
     label's weight is far below the others', so one with such weights asks for `apart_from_peak` as well.
     """
 
-    def __init__(self, z: Field, along: Axis, label: Field, apart_from_peak: bool = False) -> None:
+    def __init__(self, z: Field, along: Axis, label: Field, apart_from_peak: bool = False, coarse: bool = False) -> None:
         self.is_hot, self._apart_from_peak = label.equals(position(along)), apart_from_peak
-        super().__init__(z, along)
+        super().__init__(z, along, coarse=coarse)
         #: The label's probability, 1 less that, and minus its logarithm.
         self.chance, self.miss = self._own_decay / self.whole, self._others / self.whole
         self.surprise = self._own_gap + self.log_whole
 
     def _rest(self) -> Field:
-        self._own_gap, self._others = (
-            self.sum(where(self.is_hot, self.gap, NOTHING)),
-            self.sum(where(self.is_hot, NOTHING, self.decay)),
-        )
+        if dialect.is_lean():
+            self._own_gap = self.peak - self.sum(where(self.is_hot, self._z, NOTHING))
+        else:
+            self._own_gap = self.sum(where(self.is_hot, self.gap, NOTHING))
+        self._others = self.decays_but(self.is_hot)
         self._own_decay = exp_of_minus(self._own_gap)
         return super()._rest() if self._apart_from_peak else self._others + (self._own_decay - 1)
 
@@ -155,7 +215,12 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
     results = {"row_loss": loss, "dlogits": graph.result(gradient_of(slope, upstream, skipped))}
     results |= statistics._asdict() if statistics else {}
 
-    weighted = where(skipped, 0, scaled(sample_weight, graph.temporary("row_loss", rows, real)))
+    weighted = scaled(sample_weight, graph.temporary("row_loss", rows, real))
+    if graph.lacks("losses"):
+        # A sum alone is divided at the end, and so need not wait for the count.
+        weighted = weighted if known is None else where(known.label < 0, 0, weighted)
+    else:
+        weighted = where(skipped, 0, weighted)
     summed = total(weighted)
     losses = {"losses": graph.result(weighted * reciprocal(graph, divisor))}
     return [

@@ -15,8 +15,12 @@ from tvmops.tracing.routines import Given, Holds
 
 #: The most bytes of a chunk, unless a single row needs more.
 CHUNK_BYTES = 128 << 20
-#: A half type's dw is summed in float32. Its chunk then takes no more than the rounded dw will, or else this much.
+#: On the host, a half type's dw is summed in float32. Its chunk then takes no more than the rounded dw will, or else this much.
 SMALL_CHUNK_BYTES = 30 << 20
+#: On a device, each chunk costs launches and a pass over all of dw. There it grows with w, up to this many times.
+_MOST_GROWTH = 8
+#: The rows of a device's large tiles.
+_TILE = 128
 TEMPERATURES = (1e-8, 1e8)
 #: Those that every operator of the head launches.
 ENTRIES = (*kept_rows.ENTRIES, *steps.ENTRIES, FINISH)
@@ -145,17 +149,22 @@ class _Loop:
             "rounded": (run.pick(self._is_rounded, classes, 0), "bfloat16"),
             "dx": (run.pick(dx, own.features, 0), real),
         }
-        budget = CHUNK_BYTES * (held.scale if held else 1)
-        if own.w_type in dtypes.HALVES:
-            small = run.greatest(classes * own.features * dtypes.ITEMSIZE[own.w_type], SMALL_CHUNK_BYTES)
+        budget, w_bytes = CHUNK_BYTES * (held.scale if held else 1), classes * own.features * dtypes.ITEMSIZE[own.w_type]
+        if run.is_on_device:
+            budget = max(budget, min(w_bytes, _MOST_GROWTH * CHUNK_BYTES))
+        elif own.w_type in dtypes.HALVES:
+            small = run.greatest(w_bytes, SMALL_CHUNK_BYTES)
             budget = run.pick(dw, run.least(small, budget), budget)
         row_bytes = sum(width * dtypes.ITEMSIZE[dtype] for width, dtype in widths.values())
         most = run.greatest(budget // run.greatest(row_bytes, 1), 1)
+        tile = _TILE if run.is_on_device and most < rows.count and most > 4 * _TILE else 1
+        most = most // tile * tile
         # As few chunks as fit, all of about one size. Without rows there is an empty one, which makes the gradients 0.
         self._end = run.greatest(rows.count, 1)
         pieces = (self._end + most - 1) // most
         # The rows of a held chunk are not multiplied again, so it takes all that fit.
         self._step, room = most if held else (self._end + pieces - 1) // pieces, run.least(rows.count, most)
+        self._step = (self._step + tile - 1) // tile * tile
         self._last = (self._end - 1) // self._step * self._step
         self._buffers = held.buffers if held and self._has_first else {}
         if not self._buffers:

@@ -12,7 +12,7 @@ import math
 from tvmops.lang import elementary
 from tvmops.lang.field import Field, at_least, at_most, fma, where
 from tvmops.lang.graph import Graph, Reduce, Step
-from tvmops.lang.vector_math import FORMATS, exp_of_minus, finite, scaled
+from tvmops.lang.vector_math import FORMATS, exp_of_minus, scaled
 from tvmops.ops.families.head import pieces
 from tvmops.ops.families.softmax_steps import Softmax
 
@@ -81,7 +81,7 @@ def both(graph: Graph) -> list[Step]:
     factor = scaled(share, graph.array("upstream", axes[:1])) * pieces.logit_scale(graph)
     stores = {
         "losses": scaled(share, loss),
-        "entropy": student.log_whole + student.sum(student.decay * finite(student.gap)) / student.whole,
+        "entropy": student.log_whole + student.spread() / student.whole,
         **pieces.dlogits_stores(scaled(factor, slope)),
     }
     return [Reduce(axes, stores, flush_subnormals=True, limits={axes[0]: pieces.kept_rows(graph)}, is_steady=True)]

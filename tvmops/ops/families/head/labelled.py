@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tvmops.formats.spec import Kind, Param, params, sizes
+from tvmops.formats.spec import Kind, Param, Usage, params, sizes, usual
 from tvmops.lang.field import Field, where
 from tvmops.lang.graph import Axes, Graph, Reduce, Step
 from tvmops.lang.vector_math import exp_of_minus
 from tvmops.ops.families.head import chunks, pieces, statistics
 from tvmops.ops.families.head.chunks import Chunk, Gradients, Held, Layer
-from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, real_piece
+from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, PLAIN, WRITING, real_piece
 from tvmops.ops.families.head.rows import Rows
 from tvmops.ops.families.head.statistics import Merged
 from tvmops.tracing.routines import Given, Holds
@@ -42,9 +42,15 @@ class Formula:
         found, slopes = params(Kind.ARRAY, self.names), params(Kind.ARRAY, _SLOPES)
         all_classes = params(Kind.INTEGER, "all_classes")
         self.entries = self.statistics, self.results, self.slopes = (
-            real_piece(operator, "statistics", (*CHUNK, *_LABELS, *all_classes, *found), self._of_logits),
+            real_piece(
+                operator,
+                "statistics",
+                (*CHUNK, *_LABELS, *all_classes, *found),
+                self._of_logits,
+                usages=usual(PLAIN),
+            ),
             real_piece(operator, "results", (*sizes("rows shards"), *found, *own, *slopes), self._of_statistics),
-            real_piece(operator, "slopes", (*CHUNK, *_LABELS, *slopes, *DLOGITS), self._of_slopes),
+            real_piece(operator, "slopes", (*CHUNK, *_LABELS, *slopes, *DLOGITS), self._of_slopes, usages=usual(*WRITING)),
         )
 
     def _of_logits(self, graph: Graph) -> list[Step]:

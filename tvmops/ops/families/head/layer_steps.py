@@ -6,7 +6,7 @@ import functools
 import sys
 
 from tvmops import dtypes
-from tvmops.formats.spec import Kind, params, sizes
+from tvmops.formats.spec import Kind, Usage, params, sizes, usual
 from tvmops.lang import graph as graphs
 from tvmops.lang.field import where
 from tvmops.lang.graph import Graph, Matmul, Move, Reduce, Step
@@ -14,7 +14,7 @@ from tvmops.lang.storage import stored_as
 from tvmops.lang.vector_math import tanh
 from tvmops.ops.families import products
 from tvmops.ops.families.head import pieces
-from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, OWNER, PLACE, kept_rows, piece, real_piece
+from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, OWNER, PLACE, WRITING, kept_rows, piece, real_piece
 
 
 def _move(graph: Graph, widens: bool = False, scatters: bool = False) -> list[Step]:
@@ -90,8 +90,9 @@ CAP = real_piece(
     (*CHUNK, *params(Kind.NUMBER, "softcap"), *params(Kind.ARRAY, "capped steepness")),
     _cap,
     domain=lambda *_: {"softcap": ((sys.float_info.min, sys.float_info.max),)},
+    usages=usual(Usage(absent=("bias",)), Usage(absent=("bias", "steepness"))),
 )
 STEEPEN = real_piece(
-    OWNER, "steepen", (*sizes("rows classes"), *PLACE, *params(Kind.ARRAY, "values steepness"), *DLOGITS), _steepen
+    OWNER, "steepen", (*sizes("rows classes"), *PLACE, *params(Kind.ARRAY, "values steepness"), *DLOGITS), _steepen, usages=usual(*WRITING)
 )
 ENTRIES = (GATHER, WIDEN, SCATTER, PROJECT, PROJECT_MIXED, ACCUMULATE, ACCUMULATE_ROUNDED, BIAS_SUMS, CAP, STEEPEN)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from tvmops.formats.spec import Entry, Kind, params, sizes
+from tvmops.formats.spec import Entry, Kind, Usage, params, sizes, usual
 from tvmops.lang import graph as graphs
 from tvmops.lang.field import Field, constant, fma, where
 from tvmops.lang.graph import Axes, Graph, Map, Scalars, Step
@@ -22,6 +22,9 @@ PLACE = (*params(Kind.OPERAND, "kept"), *params(Kind.INTEGER, "first"))
 #: What a piece begins with that reads a chunk of logits.
 CHUNK = (*sizes("rows classes"), *PLACE, *params(Kind.NUMBER, "logit_scale"), *params(Kind.ARRAY, "logits bias"))
 DLOGITS = params(Kind.ARRAY, "dlogits rounded")
+#: Most heads have no bias and no class weights. A piece that writes `DLOGITS` then writes one of the two.
+PLAIN = Usage(absent=("bias", "teacher_bias", "weight"))
+WRITING = tuple(Usage(absent=(*PLAIN.absent, name)) for name in ("dlogits", "rounded"))
 
 
 def kept_rows(graph: Graph) -> Field:
@@ -41,7 +44,9 @@ def logit_scale(graph: Graph, whose: str = "") -> Field:
 
 def logits_of(graph: Graph, axes: Axes, whose: str = "") -> Field:
     """A chunk's product, with its bias and its scale."""
-    product = graph.array(f"{whose}logits", axes) + graph.column(f"{whose}bias", axes[1], default=0)
+    product = graph.array(f"{whose}logits", axes)
+    if not graph.lacks(f"{whose}bias"):
+        product += graph.column(f"{whose}bias", axes[1], default=0)
     return rounded_product(product, logit_scale(graph, whose))
 
 
@@ -71,5 +76,6 @@ FINISH = Entry(
     "finish",
     (*sizes("size"), *params(Kind.OPERAND, "factor"), *params(Kind.ARRAY, "values result")),
     _finish,
+    usages=usual(),
     intermediate_types=("float32",),
 )

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 
 from tvmops.lang import elementary
-from tvmops.lang.field import Axis, Field, is_nan, where
-from tvmops.lang.graph import Axes, Graph, largest, position, total
+from tvmops.lang.field import Axis, Field, Online, at_least, is_nan, where
+from tvmops.lang.graph import Axes, Graph, largest, online, position, running_peak, total
 from tvmops.lang.vector_math import FORMATS, choose, exp_of_minus, finite, times
 from tvmops.ops.families.head.pieces import logits_of
 from tvmops.ops.families.softmax_steps import NOTHING, Softmax, log_of_one_plus
@@ -47,20 +47,26 @@ def of_logits(graph: Graph, axes: Axes) -> dict[str, Field]:
     ========  =====================================================
     """
     z, along, form = logits_of(graph, axes), axes[1], FORMATS[graph.precision]
-    highest, is_hot = elementary.peak(z, (along,)), is_label(graph, axes)
-    softmax = Softmax(z, along, where(highest > -form.largest, highest, -form.largest))
+    if graph.is_lean:
+        peak = running_peak(z, (along,))
+        is_highest = at_least(z, -form.largest).equals(peak)
+    else:
+        highest = elementary.peak(z, (along,))
+        peak, is_highest = where(highest > -form.largest, highest, -form.largest), z.equals(highest)
+    softmax, is_hot = Softmax(z, along, peak), is_label(graph, axes)
     weight = where(is_hot, 0, graph.column("weight", along, default=1))
     key = (_LAST_CLASS - _class(graph, along)).astype("uint32").over(axes)
-    best = largest(where(is_nan(z), key | (_LAST_CLASS + 1), where(z.equals(highest), key, 0)), (along,))
+    best = largest(where(is_nan(z), key | (_LAST_CLASS + 1), where(is_highest, key, 0)), (along,))
+    best = online(best, Online(peak, lambda own, rise: where(rise.is_higher & (own <= _LAST_CLASS), 0, own)))
     return {
         "peak": softmax.peak,
         "rest": softmax.rest,
-        "others": softmax.sum(where(is_hot, NOTHING, softmax.decay)),
+        "others": softmax.decays_but(is_hot),
         "own": softmax.sum(where(is_hot, z, NOTHING)),
         "mass": softmax.sum(weight),
-        "smoothed": softmax.sum(times(weight, softmax.gap)),
-        "spread": softmax.sum(softmax.decay * finite(softmax.gap)),
-        "squares": softmax.less_one(softmax.decay * softmax.decay),
+        "smoothed": softmax.gaps(weight),
+        "spread": softmax.spread(),
+        "squares": softmax.squares(),
         "mean": (total(z, (along,)) / graph.integer("all_classes").astype("float64")).astype(z.dtype),
         "best": best.astype(form.unsigned),
     }

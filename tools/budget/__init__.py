@@ -1,0 +1,1 @@
+"""What ``make gpu-budget`` counts, with no GPU."""
