@@ -24,7 +24,7 @@ from tvmops.arrays import device, ndarray
 from tvmops.arrays.output import Output
 from tvmops.checks import accuracy
 from tvmops.cli import main
-from tvmops.formats.spec import Entry, KernelSpec, Kind, params
+from tvmops.formats.spec import Entry, KernelSpec, Kind, Usage, params
 from tvmops.lang.graph import Map
 from tvmops.runtime import kernels, places
 from tvmops.tracing.functions import OPERATORS
@@ -161,6 +161,13 @@ def knob_choices(declared, turn):
     return tuple((knob.name, knob.choices[(turn + n) % len(knob.choices)]) for n, knob in enumerate(declared))
 
 
+def roles(emulator):
+    """Those of the kernels that the emulator has launched since it was last asked."""
+    found = {name.removeprefix("tvmops_").rpartition("_")[0] for name in emulator.launched}
+    emulator.launched.clear()
+    return found
+
+
 def every_function(random, rows=37, columns=91):
     """Those of `every_call` whose arguments and results are all plain arrays. The weights are float32."""
     named = cases(random, rows, columns, weight_type="float32")
@@ -182,7 +189,7 @@ def call_with(convert, function, arguments, options):
     return tuple(nested.present(function(*map(convert, arguments), **options)))
 
 
-def run_formula(formula, dtype, *arrays, number=0.0, target="llvm"):
+def run_formula(formula, dtype, *arrays, number=0.0, target="llvm", is_lean=False):
     """Compile and run ``formula(number, *arrays)`` on fields. Such kernels stay out of the cache."""
     names = [f"input{position}" for position in range(len(arrays))]
 
@@ -193,7 +200,11 @@ def run_formula(formula, dtype, *arrays, number=0.0, target="llvm"):
 
     scalars = (*params(Kind.INTEGER, "size"), *params(Kind.NUMBER, "number"))
     entry = Entry(
-        "trial", "forward", (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")), compute
+        "trial",
+        "forward",
+        (*scalars, *params(Kind.OPERAND, " ".join(names)), *params(Kind.ARRAY, "result")),
+        compute,
+        usages=lambda _: [Usage(wide=(*names,))] * is_lean,
     )
     place = places.for_host_arrays(target)
     given = [device.take(place, ndarray.wrap(values)) for values in arrays]

@@ -43,6 +43,8 @@ def losses():
         table = {"weight": library.put(np.arange(13))} if own else {"pos_weight": values(13)}
         yield (x, library.put(classes)), {**own, **table, "reduction": "mean", "sample_weight": values(43)}
         yield (x, values(43, 13)), {**own, "reduction": "mean"}
+        for width in (3, 19, 32):
+            yield (values(43, width), library.put(random.integers(-1, width + 2, 43))), {**own, "reduction": "mean"}
         yield (x, weight), {**own, "sample_weight": values(43, 1), "normalizer": values(1)}
 
 
@@ -61,6 +63,7 @@ def smoothings():
 
 def products():
     yield (values(67, 19), values(19, 72)), {}
+    yield (values(3, 1030), values(1030, 5)), {}
     yield (library.put(stored(np.ones((5, 9)), dtype).T), library.put(stored(np.ones((3, 5)), dtype).T)), {}
 
 
@@ -71,7 +74,7 @@ def layers():
 def softmax_losses():
     is_focal = operator == "softmax_focal_loss"
     for own in [{"gamma": 2}, {"gamma": 9}] if is_focal else [{"label_smoothing": 0.1}]:
-        for rows, classes in ((21, 13), (1, 2100)):
+        for rows, classes in ((21, 13), (1, 2100), (5, 45)):
             options = {**own, "weight": library.put(np.arange(classes)), "sample_weight": values(rows)}
             yield (values(rows, classes), library.put(random.integers(-1, 15, rows))), {**options, "reduction": "mean"}
     if not is_focal:

@@ -56,8 +56,12 @@ def main() -> None:
     parser.add_argument("--simple", action="store_true", help="count the simple kernels instead")
     given, every = parser.parse_args(), cases.every()
     if unknown := sorted(set(given.operators) - {case.operator for case in every}):
-        parser.error(f"no case is of {unknown[0]!r}; expected one of {', '.join(dict.fromkeys(c.operator for c in every))}")
-    chosen = [(case, counting.calls_of(case)) for case in every if case.operator in (given.operators or [case.operator])]
+        parser.error(
+            f"no case is of {unknown[0]!r}; expected one of {', '.join(dict.fromkeys(c.operator for c in every))}"
+        )
+    chosen = [
+        (case, counting.calls_of(case)) for case in every if case.operator in (given.operators or [case.operator])
+    ]
     faults, times = [], [" / ".join(f"{one:.0f}" for one in host_microseconds(case)) for case, _ in chosen]
     for arch in given.arch or ("sm_80", "sm_90"):
         counting.prepare((call for _, calls in chosen for call in calls), arch, given.simple)

@@ -5,6 +5,7 @@ Run it just before a release, on x86-64 Linux. Never run it again for a version 
 
 from __future__ import annotations
 
+import gzip
 import importlib
 import importlib.util
 import inspect
@@ -28,7 +29,7 @@ from tvmops import cli, dtypes, ops
 from tvmops.arrays import copying
 from tvmops.formats import buckets
 from tvmops.formats.spec import Form, KernelSpec, Knobs
-from tvmops.runtime import tuned
+from tvmops.runtime import artifact, tuned
 from tvmops.tuning.tasks import Outcome
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
@@ -47,6 +48,7 @@ tvmops.clip_by_global_norm_([x, x[0].copy()], 1e9)
 tvmops.global_norm([x[0, 0], x])
 """
 TUNED_CALL = '{"call": "label_smooth", "x": "float32[1000, 100]"}'
+CUDA_CALL = '{"call": "p_norm", "x": "float32[64, 80]", "gradient": false}'
 #: The operators and the options of each bundle. A GPU's bundle stores plans, which a CPU's has compiled in.
 BUNDLES = {
     "bundle": "label_smooth mul --arch x86-64",
@@ -144,6 +146,16 @@ def _with_a_bucket(form: Form, target: str, arch: str, *_: Any, **__: Any) -> Se
     return [(buckets.bucket_of({"size": 100_000}), ((knob.name, other),)), ((), ())]
 
 
+def write_for_cuda(folder: Path, scratch: Path) -> None:
+    """A bundle whose plan has many launches, and the source of that kernel, which the tests' emulator runs."""
+    (scratch / "calls.jsonl").write_text(CUDA_CALL)
+    chosen = ["--workloads", str(scratch / "calls.jsonl"), "--target=cuda", "--arch=sm_80"]
+    cli.main(["compile", *chosen, "-o", str(folder / "bundle-cuda")], standalone_mode=False)
+    (entry,) = (entry for entry in ops.catalogue()["p_norm"].entries if entry.step == "forward")
+    source = artifact.fetch(KernelSpec(entry, "float32", "float32", "2", "cuda", "sm_80")).source
+    (folder / "p_norm.cu.gz").write_bytes(gzip.compress(source.encode(), mtime=0))
+
+
 def _write(folder: Path, scratch: Path) -> None:
     recording = {**os.environ, "TVMOPS_RECORD": str(folder / "workloads.jsonl")}
     subprocess.run([sys.executable, "-c", PROGRAM], env=recording, check=True)
@@ -156,6 +168,7 @@ def _write(folder: Path, scratch: Path) -> None:
     (scratch / "calls.jsonl").write_text(TRAINING_CALLS)
     training = ["--workloads", str(scratch / "calls.jsonl"), "--arch=x86-64", "-o", str(folder / "bundle-training")]
     cli.main(["compile", *training], standalone_mode=False)
+    write_for_cuda(folder, scratch)
     (folder / "interface.txt").write_text("".join(f"{fact}\n" for fact in interface()))
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvmops.formats.plan import Plan
-from tvmops.formats.spec import Knob, Usage
+from tvmops.formats.spec import SIMPLE, Knob, Usage
 from tvmops.lang.graph import Copy, Graph, Map, Matmul, Move, Partition, Pieces, Reduce, Scalars, Step
 from tvmops.schedules.gpu import copy, matmul, ordering, pieces, reduce, sums
 from tvmops.schedules.gpu import map as elementwise
 from tvmops.schedules.gpu.lean import fusion, rewrites, streams
 from tvmops.schedules.gpu.lean import map as lean_map
 from tvmops.schedules.gpu.lean import reduce as lean_reduce
-from tvmops.schedules.gpu.machine import SIMPLE, Machine
+from tvmops.schedules.gpu.machine import Machine
 from tvmops.schedules.gpu.operands import single_value
 from tvmops.schedules.gpu.program import Program
 from tvmops.schedules.knobs import resolve
@@ -34,7 +34,7 @@ _TEMPLATES: dict[type, tuple[_Template, Callable[[Machine], tuple[Knob, ...]]]] 
     Move: (ordering.move, ordering.knobs),
 }
 _LEAN: dict[type, _Template] = {
-    fusion.Stream: lean_map.schedule,
+    fusion.Streaming: lean_map.schedule,
     Reduce: lean_reduce.schedule,
     Pieces: pieces.schedule_lean,
 }

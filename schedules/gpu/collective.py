@@ -35,8 +35,7 @@ def across(f: Kernel, groups: Groups, node: Any, dtype: str, own: Expr) -> Expr:
     """The group's values combined by `node`. All threads must come, and get the result."""
     value, warp = f.cell(own), f.program.machine.warp
 
-    def publish() -> Memory:
-        shared = f.shared(f.threads, dtype)
+    def publish(shared: Memory) -> Memory:
         shared.store(f.thread, value.value)
         f.barrier()
         return shared
@@ -48,20 +47,24 @@ def across(f: Kernel, groups: Groups, node: Any, dtype: str, own: Expr) -> Expr:
 
     if warp == 1:
         # No barrier is under a condition, which some OpenCL compilers get wrong.
-        number, shared = member(f, groups), publish()
+        # Each of the two arrays is read before the other's barrier, so every combination can use the same two.
+        if dtype not in f.exchanges:
+            f.exchanges[dtype] = f.shared(f.threads, dtype), f.shared(f.threads, dtype)
+        number, shared = member(f, groups), publish(f.exchanges[dtype][0])
         first, shares = f.let(f.thread - number * groups.stride), f.let(tirx.Min(groups.members, small(_SHARES)))
         with f.when(number < shares):
             collect(shared, f.thread, first + groups.members * groups.stride, shares * groups.stride)
-        collect(publish(), first, first + shares * groups.stride, groups.stride)
+        collect(publish(f.exchanges[dtype][1]), first, first + shares * groups.stride, groups.stride)
         return f.let(value.value)
 
     span = f.let(groups.members * groups.stride)
-    for distance in (1 << bit for bit in range(warp.bit_length() - 1)):
-        with f.when(tirx.all(groups.stride <= distance, span > distance)):
-            other = f.let(tirx.call_extern(dtype, "exchange", value.value, small(distance)))
-            value.set(f.arithmetic.binary(node, dtype, value.value, other))
-    with f.when(span > warp):
-        step = f.let(tirx.Max(groups.stride, small(warp)))
-        first = f.let(f.thread - (f.thread & (span - step)))
-        collect(publish(), first, first + span, step)
+    with f.when(groups.members > 1):
+        for distance in (1 << bit for bit in range(warp.bit_length() - 1)):
+            with f.when(tirx.all(groups.stride <= distance, span > distance)):
+                other = f.let(tirx.call_extern(dtype, "exchange", value.value, small(distance)))
+                value.set(f.arithmetic.binary(node, dtype, value.value, other))
+        with f.when(span > warp):
+            step = f.let(tirx.Max(groups.stride, small(warp)))
+            first = f.let(f.thread - (f.thread & (span - step)))
+            collect(publish(f.shared(f.threads, dtype)), first, first + span, step)
     return f.let(value.value)

@@ -11,8 +11,6 @@ from tvmops.formats.spec import Knob
 
 #: The bytes that a thread moves at once.
 VECTOR_BYTES = 16
-#: With 1, a kernel has only the simple templates: no lean streaming, and no pipeline or split of a product.
-SIMPLE = Knob("simple", 0, (0, 1))
 
 
 class Machine(NamedTuple):

@@ -12,12 +12,12 @@ import itertools
 from tvm import tirx
 
 from tvmops import dtypes
-from tvmops.formats.spec import Knob
+from tvmops.formats.spec import SIMPLE, Knob
 from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr, quotient
 from tvmops.schedules.gpu import pipeline, tensor_cores
 from tvmops.schedules.gpu.builder import small, wide
-from tvmops.schedules.gpu.machine import SIMPLE, VECTOR_BYTES, Machine
+from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
 from tvmops.schedules.gpu.panels import Block, Panel, Parts, Split, Vector, deliver
 from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.sizes import Count
@@ -90,7 +90,10 @@ def _write(f: Kernel, step: Matmul, vectors: int, parts: Parts, /) -> None:
 def _split(program: Program, step: Matmul, tiles: Count) -> Parts:
     if step.is_steady or program.knobs[SIMPLE.name]:
         return None
-    (rows, depth), columns = (Count(axis.name) for axis in step.product.inputs[0].axes), Count(step.product.axes[1].name)
+    (rows, depth), columns = (
+        (Count(axis.name) for axis in step.product.inputs[0].axes),
+        Count(step.product.axes[1].name),
+    )
     wanted = (Count(program.knobs["matmul_blocks"]) // tiles.at_least(1)).at_most(depth // _SHORTEST_PART).at_least(1)
     each = program.derive("part", depth.pieces(wanted).rounded_up(_PART_STEP).at_least(_PART_STEP))
     count = program.derive("parts", depth.pieces(each).at_least(1))
@@ -102,11 +105,11 @@ def _join(program: Program, step: Matmul, parts: Split) -> None:
     """Add the launch in which each thread adds up the parts of one result."""
     (rows, columns), dtype, threads = step.product.axes, step.product.dtype, program.knobs["matmul_threads"]
     size = program.derive("size", Count(rows.name) * Count(columns.name))
-    f = program.launch("join", (parts.count > 1).pick(size.pieces(threads), 0), threads)
+    f = program.launch("join", (parts.number > 1).pick(size.pieces(threads), 0), threads)
     at, total = f.let(f.task * f.threads + wide(f.thread)), f.zero(dtype)
     row = f.let(quotient(at, f.slot(columns.name)))
     with f.when(row < f.counted(rows, step.limits)):
-        with f.loop(0, f.slot(parts.count)) as part:
+        with f.loop(0, f.slot(parts.number)) as part:
             more = f.workspace(parts.offset, dtype).load(part * f.slot(size) + at)
             total.set(f.arithmetic.binary(tirx.Add, dtype, total.value, more))
         deliver(f, step, at, f.let(at - row * f.slot(columns.name)), [total.value], small(1))
@@ -114,7 +117,11 @@ def _join(program: Program, step: Matmul, parts: Split) -> None:
 
 def own_knobs(step: Matmul, machine: Machine) -> tuple[Knob, ...]:
     """The further choices of a product that may be pipelined."""
-    return pipeline.KNOBS if machine.has_pipeline and len(step.factor_types & set(dtypes.HALVES)) == len(step.factor_types) == 1 else ()
+    return (
+        pipeline.KNOBS
+        if machine.has_pipeline and len(step.factor_types & set(dtypes.HALVES)) == len(step.factor_types) == 1
+        else ()
+    )
 
 
 def schedule(program: Program, step: Matmul) -> None:
@@ -132,7 +139,7 @@ def schedule(program: Program, step: Matmul) -> None:
     use_small = program.derive("small", half_empty | (tiles[2] < program.knobs["matmul_large_from"]))
     chosen = program.derive("tiles", use_small.pick(tiles[1], tiles[2]))
     parts = _split(program, step, chosen)
-    blocks = chosen * (parts.count if parts else 1)
+    blocks = chosen * (parts.number if parts else 1)
     may_pipeline = not is_simple and own_knobs(step, program.machine)
     is_short = Count(product.inputs[0].axes[1].name) < _LONGEST_PIPELINED
     is_pipelined = program.derive("pipelined", pipeline.fits(step) & is_short if may_pipeline else Count(0))

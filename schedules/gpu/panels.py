@@ -20,9 +20,9 @@ _BAND = 8
 
 
 class Split(NamedTuple):
-    """A long sum in `count` parts of `depth` terms. If there are several, they leave their results at `offset`."""
+    """A long sum in `number` parts of `depth` terms. If there are several, they leave their results at `offset`."""
 
-    count: Count
+    number: Count
     depth: Count
     offset: Count
 
@@ -153,7 +153,7 @@ class Block:
         with f.when(row < self.left.line_count):
             count = f.let(small(greatest(least(self._columns - column, len(sums)), 0)))
             at = f.let(row * self._columns + column)
-            with f.when(f.slot(parts.count) == 1 if parts else tirx.const(True)):
+            with f.when(f.slot(parts.number) == 1 if parts else tirx.const(True)):
                 deliver(f, self._step, at, column, sums, count)
             if parts:
                 with f.otherwise():

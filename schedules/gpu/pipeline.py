@@ -31,17 +31,17 @@ KNOBS = (
 )
 #: The shared memory that every GPU from sm_80 on gives a block.
 _MOST_BYTES = 96 << 10
-#: The elements in a vector, the side of a fragment, and the numbers after each row of sums that spread it over the banks.
+#: The elements in a vector, the side of a fragment, and the gap that spreads the rows of sums over the banks.
 _LANES, _SIDE, _PADDING = 8, 16, 8
 
 
 def fits(step: Matmul) -> Count:
-    """Whether the factors of a call are aligned."""
+    """Whether the factors of a call are aligned. One without elements has no address."""
     tests = []
     for field in step.product.inputs:
         name = name_of(the_one("array", field))
         pitch = Count(f"{name}_transposed").pick(*(Count(axis.name) for axis in field.axes))
-        tests += [Count(name + MISALIGNMENT).equals(0), pitch.rounded_up(_LANES).equals(pitch)]
+        tests += [Count(name), Count(name + MISALIGNMENT).equals(0), pitch.rounded_up(_LANES).equals(pitch)]
     return combine("&&", *tests)
 
 
@@ -50,7 +50,7 @@ def threads(program: Program, scale: int) -> int:
 
 
 class _Panel:
-    """One factor's share of each stage, from `start` bytes into it. It has rows of vectors, as the factor has in memory.
+    """One factor's share of each stage, from `start` bytes into it. It has rows of vectors, as the factor does.
 
     A vector's place in its row is swizzled, so that those of eight rows which `ldmatrix` reads lie in different banks.
     """

@@ -83,6 +83,8 @@ class Kernel(Function):
         #: Whether it keeps what its loops do not change in registers: see `Function.pinned`.
         self.pins = False
         self._pinned: dict[Field, Expr] = {}
+        #: By type: the shared memory through which its threads combine values, where they have no shuffles.
+        self.exchanges: dict[str, tuple[Memory, Memory]] = {}
         self.arguments: dict[str, tuple[Expr, ...]] = {}
         self.thread, self._block_number = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self._first_task = tirx.Var("first_task", "int64")

@@ -261,7 +261,9 @@ def one_row_a_block(f: Kernel, step: Reduce, kind: type[Thread] = Thread) -> Non
     kind(cuts, f).run()
 
 
-def split(program: Program, template: Template, sweepers: Callable[[Pass], Iterable[tuple[type[Thread], Count]]]) -> None:
+def split(
+    program: Program, template: Template, sweepers: Callable[[Pass], Iterable[tuple[type[Thread], Count]]]
+) -> None:
     """Add the launches for an axis that is cut. `sweepers` gives the kinds of a pass, each with where it applies."""
     tiles = (template.chunks > 1).pick(template.tiles, 0)
     last = sum(bool(work.reductions) for work in template.passes) - 1

@@ -33,7 +33,12 @@ def takes(step: Matmul, machine: Machine, in_pieces: bool) -> bool:
     types = step.factor_types
     if len(types) == 1:
         return types <= set(machine.tensor_types)
-    return in_pieces and "bfloat16" in machine.tensor_types and step.product.dtype == "float32" and not types.isdisjoint(dtypes.HALVES)
+    return (
+        in_pieces
+        and "bfloat16" in machine.tensor_types
+        and step.product.dtype == "float32"
+        and not types.isdisjoint(dtypes.HALVES)
+    )
 
 
 def _pieces(f: Kernel, value: Expr, count: int) -> list[Expr]:
@@ -96,7 +101,9 @@ def write(f: Kernel, step: Matmul, scale: int, parts: Parts) -> None:
         fragments = _fragments(f, counts[panel], "matrix_a" if panel is left else "matrix_b", dtype, layout)
         pitch = (terms if by_line else panel.lines) + _PADDING
         for number in range(counts[panel]):
-            pointer = tiles[panel][piece].pointer_to(position(panel, by_line, starts[panel] + number * _SIDE, term), dtype)
+            pointer = tiles[panel][piece].pointer_to(
+                position(panel, by_line, starts[panel] + number * _SIDE, term), dtype
+            )
             _call(f, "load_matrix_sync", fragments, *shape, number, pointer, pitch, layout)
         return fragments
 

@@ -115,7 +115,7 @@ class Emulator:
 
     @contextlib.contextmanager
     def capturing(self, stream):
-        """As for a CUDA graph, launches are kept and not run, and nothing may wait or allocate. It gives their replay."""
+        """As for a CUDA graph, launches are only kept, and nothing may wait or allocate. It gives their replay."""
         launches = []
         self._captured = stream, launches
 

@@ -12,7 +12,15 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build" / "test-cache" / "emulator"
 _CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-globals=0"]
-_CHECKED += ["--param=asan-stack=0", "-include", "language.h", "-include", "instructions.h", "-I", str(HERE / "include")]
+_CHECKED += [
+    "--param=asan-stack=0",
+    "-include",
+    "language.h",
+    "-include",
+    "instructions.h",
+    "-I",
+    str(HERE / "include"),
+]
 
 
 def _library(source, flags, mode=ctypes.RTLD_LOCAL):
@@ -65,7 +73,9 @@ class Function:
     def __init__(self, name, bound, declared, source):
         self.name, self.most_threads, self.most_shared_bytes = name, int(bound or 1024), 48 << 10
         arguments, self.parameter_bytes = [], 0
-        for kind in (one.strip().rpartition(" ")[0].removeprefix("const __grid_constant__ ") for one in declared.split(",")):
+        for kind in (
+            one.strip().rpartition(" ")[0].removeprefix("const __grid_constant__ ") for one in declared.split(",")
+        ):
             # So each parameter lies right after the one before.
             assert re.fullmatch(r".*\*|int64_t|double|Packed<\d+>", kind), kind
             arguments.append(f"parameter<{kind}>(buffer, {self.parameter_bytes})")
@@ -86,5 +96,6 @@ def load(source, arch):
     machine()
     kernel = r'^extern "C" __global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\)(?:;|( \{\n.*?^\}))$'
     kernel = re.compile(kernel, re.MULTILINE | re.DOTALL)
-    rest = f"#define __CUDA_ARCH__ {arch.partition('_')[2]}0\n{translated(kernel.sub('', source))}"
+    # Kernels are the same from sm_80 on, and so share what is compiled here.
+    rest = f"#define __CUDA_ARCH__ {min(int(arch.partition('_')[2]), 80)}0\n{translated(kernel.sub('', source))}"
     return {one[2]: Function(one[2], one[1], one[3], rest + one[0]) for one in kernel.finditer(source) if one[4]}

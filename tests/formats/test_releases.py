@@ -1,5 +1,6 @@
 """What each release stored still opens, and what it promised still holds. `tools/write_fixtures.py` adds a release."""
 
+import gzip
 import json
 import platform
 import runpy
@@ -14,6 +15,7 @@ from tuning_helpers import own_logs  # noqa: F401
 from tvmops.checks import suite
 from tvmops.checks.suite import Case
 from tvmops.formats import manifest, records, workloads
+from tvmops.formats.artifact import Artifact
 from tvmops.formats.spec import TARGETS
 from tvmops.formats.workloads import Workload
 from tvmops.runtime import bundles, cache, kernels, tuned
@@ -52,9 +54,10 @@ def test_this_version_has_a_folder():
 
 
 def test_a_folder_holds_only_what_is_opened_here(release):
-    names = {"workloads.jsonl", "tuning.jsonl", "bundle", "bundle-opencl", "bundle-training", "interface.txt"}
+    held_bundles = ("bundle", "bundle-cuda", "bundle-opencl", "bundle-training")
+    names = {"workloads.jsonl", "tuning.jsonl", "p_norm.cu.gz", "interface.txt", *held_bundles}
     assert {path.name for path in release.iterdir()} == names
-    for name in ("bundle", "bundle-opencl", "bundle-training"):
+    for name in held_bundles:
         held = {str(path.relative_to(release / name)) for path in (release / name).rglob("*") if path.is_file()}
         assert held == {manifest.NAME, *manifest.read(release / name).files}
         assert f"built by tvmops {release.name}." in command("inspect", release / name)
@@ -125,6 +128,15 @@ def test_a_bundle_gives_right_results(release, without_jit, random, name, target
             assert_accurate("label_smooth", Case((x, prior), {"epsilon": 0.25}), target=target)
     if target == "llvm":
         assert_accurate("mul", Case((normal(random, 67, 130), normal(random, 45, 130).T), {}))
+
+
+def test_a_cuda_bundle_gives_right_results(release, without_jit, random, emulator):
+    built = Artifact.from_bytes((release / "bundle-cuda/sm_80/p_norm.forward.2.float32.zip").read_bytes())
+    emulator.learn(built.binary, gzip.decompress((release / "p_norm.cu.gz").read_bytes()).decode(), "sm_80")
+    tvmops.load_bundle(release / "bundle-cuda")
+    for shape, axis in (((70_001,), 0), ((9, 31), 1), ((300, 7), 0)):
+        x = normal(random, *shape)
+        assert_close(tvmops.p_norm(x, axis=axis, target="cuda"), np.linalg.norm(x.astype(float), axis=axis), 2e-6)
 
 
 @on_x86_linux

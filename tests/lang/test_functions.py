@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tvmops
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, roles
 from tvmops import lang
 from tvmops.lang.primitives import PRIMITIVES
 from tvmops.tracing.functions import OPERATORS
@@ -121,9 +121,26 @@ def test_powers_at_the_edges(dtype):
 
 
 def test_a_device_computes_the_bits_of_the_cpu(random, device_target):
+    """Broadcast, y takes the simple kernel, which has no approximations."""
     x = spread(random, "float32", 100)
     for name in ("exp", "expm1", "log", "sqrt"):
         assert_same(run(name, x[x > 1e-30], target=device_target), run(name, x[x > 1e-30]))
+
+
+@pytest.mark.slow
+def test_the_bounds_and_edges_survive_the_worst_errors_of_cuda_s_approximations(random, emulator):
+    x = spread(random, "float32", 30_000)
+    edges = np.float32([0, -0.0, 1, -1, -2, 88.7228, 88.7229, 1e30, -1e30, math.inf, -math.inf, math.nan])
+    for name, function in IN_TORCH.items():
+        errors, _ = worst_error(run(name, x, x, "cuda"), "float32", function, EXACT[name], x)
+        assert errors.max() <= PRIMITIVES[name].bounds[0], name
+        expected = function(torch.from_numpy(edges))
+        np.testing.assert_allclose(run(name, edges, edges, "cuda"), expected, rtol=1e-6, err_msg=name)
+    assert run("sigmoid", *[np.float32([20, math.inf])] * 2, "cuda").tolist() == [1, 1]
+    for y in (random.uniform(-9, 9, x.shape).astype(np.float32), random.uniform(-0.1, 0.1, x.shape).astype(np.float32)):
+        errors, kept = worst_error(run("**", abs(x), y, "cuda"), "float32", torch.pow, mp.power, abs(x), y)
+        assert (errors / (2 + abs(y[kept]))).max() <= PRIMITIVES["**"].bounds[0]
+    assert roles(emulator) == {"lean_map"}
 
 
 def test_products_are_rounded_before_they_are_added(random):

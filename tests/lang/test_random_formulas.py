@@ -149,10 +149,12 @@ def seeds(target, in_ci):
 
 
 @every_kind
-@pytest.mark.parametrize(("name", "seed"), [*seeds("llvm", 3), *seeds("opencl", 1)])
-def test_kernels_give_them_within_a_tight_bound(is_rowwise, name, seed):
+@pytest.mark.parametrize(("name", "seed"), [*seeds("llvm", 3), *seeds("opencl", 1), *seeds("cuda", 0)])
+def test_kernels_give_them_within_a_tight_bound(request, is_rowwise, name, seed):
     if name == "opencl":
         require_opencl()
+    if name == "cuda":
+        request.getfixturevalue("emulator")
     operator, arguments, upstream, expected = problem(seed, is_rowwise)
     got = [operator(*arguments, target=name), *operator.grad(upstream, *arguments, target=name)[:2]]
     for values, exact, wanted in zip(got, references(operator, arguments, upstream), expected, strict=True):

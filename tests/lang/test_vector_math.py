@@ -104,6 +104,33 @@ def test_power(dtype, exponent):
     assert_within(error, exact * (3 + 2 * abs(exponent)), dtype, (1e-7, 2e-16))
 
 
+@pytest.mark.slow
+def test_cuda_s_approximations_keep_their_bounds(emulator):
+    def share(formula, exact, bound, *arguments, number=0.0):
+        got = run_formula(formula, "float32", *arguments, number=number, target="cuda", is_lean=True)
+        return (abs(got / exact - 1) / bound)[exact > 1e-37].max()
+
+    x = sweep(0, 85, "float32")[::5]
+    wide = x.astype(float)
+    decay, coarse = np.exp(-wide), 2e-6 + 7.3e-8 * wide
+    shares = [
+        share(lambda _, x: vector_math.exp_of_minus(x), decay, 3.6e-7, x),
+        share(lambda _, x: vector_math.exp_of_minus(x, coarse=True), decay, 3.6e-7 + 7.3e-8 * wide, x),
+        share(lambda _, x: vector_math.logistic(x, coarse=True).low, decay / (1 + decay), coarse, x),
+        share(lambda _, x: vector_math.logistic(x, coarse=True).tail, np.log1p(decay), coarse, x),
+        share(
+            lambda n, x: vector_math.exp2_of_product(n, x, x * 0, coarse=True),
+            2 ** (-1.3 * wide),
+            3.4e-7 + 4.2e-8 * 1.3 * wide,
+            x,
+            number=-1.3,
+        ),
+        share(lambda n, x: vector_math.power(x, n), (x + 0.5).astype(float) ** 8, 3.4e-7 + 16e-7, x + 0.5, number=8),
+    ]
+    # The emulator errs as far as NVIDIA's manual allows, so no bound can be far off.
+    assert all(0.4 < one <= 1 for one in shares), shares
+
+
 def test_floats_are_not_simplified_as_real_numbers(target):
     x, y = np.float32([1, np.inf, np.nan]), np.float32([1e30, 1, 1])
     assert_same(
@@ -150,6 +177,6 @@ def test_half_types_convert_exactly_and_round_to_nearest_even(half, target):
         ties = every[:-1] / 2 + every[1:] / 2
         payloads = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F7FFFFF]).view(np.float32)
         x = np.concatenate([every, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), payloads])
-        assert_same(
-            run_formula(lambda _, x: x, name, x, target=target).astype(np.float32), x.astype(half).astype(np.float32)
-        )
+        for is_lean in (False, True)[: 1 + (target != "llvm")]:
+            got = run_formula(lambda _, x: x, name, x, target=target, is_lean=is_lean)
+            assert_same(got.astype(np.float32), x.astype(half).astype(np.float32))

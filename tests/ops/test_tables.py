@@ -5,13 +5,14 @@ import numpy as np
 import tvmops
 from helpers import assert_close, normal
 from tvmops.formats.workloads import Several, Shaped, Workload
-from tvmops.lang.graph import MOST_ARGUMENT_ARRAYS, PIECE
+from tvmops.lang.graph import MOST_ARGUMENT_ARRAYS, MOST_PACKED_ARRAYS, PIECE
 from tvmops.runtime import places
 from tvmops.tracing import replay, watching
 
 
 def test_many_arrays_are_clipped_in_a_few_launches(random, target):
-    sizes = [*random.integers(1, 500, 2 * MOST_ARGUMENT_ARRAYS), PIECE - 1, PIECE, PIECE + 1, 3 * PIECE + 5]
+    most = MOST_PACKED_ARRAYS if target == "cuda" else MOST_ARGUMENT_ARRAYS
+    sizes = [*random.integers(1, 500, 2 * most), PIECE - 1, PIECE, PIECE + 1, 3 * PIECE + 5]
     before, place, steps = [normal(random, size) for size in sizes], places.for_host_arrays(target), []
     arrays = [replay.put(place, one.copy()) for one in before]
     norm = np.linalg.norm(np.concatenate(before).astype(float))

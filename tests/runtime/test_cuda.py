@@ -39,6 +39,9 @@ def test_the_bindings_match_nvidia_s_header():
     for symbol, parameters in cuda_driver.SIGNATURES.items():
         name = symbol.removesuffix("_v2")
         assert (symbol, parameters) == (header.symbol(name), header.parameters(name))
+    assert (
+        header.constant("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES") == cuda_driver.MAX_DYNAMIC_SHARED_SIZE_BYTES
+    )
     assert header.constant("CU_STREAM_LEGACY") == cuda.LEGACY_STREAM
 
 

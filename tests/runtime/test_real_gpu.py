@@ -8,9 +8,12 @@ import torch
 
 import libraries
 import tvmops
+from calls import CHECKED_IN_CI, calls_of, cases, mapped
 from helpers import assert_accurate, assert_close, assert_same, command, focal, normal
 from tvmops.checks.suite import Case, stored
+from tvmops.nested import listed, present
 from tvmops.runtime import artifact, bundles, kernels
+from tvmops.tracing.prepared import SIGHTINGS
 
 pytestmark = pytest.mark.usefixtures("real_gpu")
 #: Clock cycles of a GPU: about a second.
@@ -62,6 +65,28 @@ def test_a_cuda_graph_captures_a_step_on_a_side_stream(random):
     graph.replay()
     for got, expected in zip(captured, loss_and_gradient(penalised, x, labels), strict=True):
         assert_same(library.get(got), library.get(expected))
+
+
+def test_a_cuda_graph_captures_every_function(random):
+    library = libraries.real_torch()
+    named = [pair for pair in cases(random, 40, 96, weight_type="float32") if pair[0] in CHECKED_IN_CI]
+    for call in (call for pair in named for call in calls_of(random, *pair)):
+        expected, graph = present(listed(call.run(library.put))), torch.cuda.CUDAGraph()
+        given = call._replace(arguments=mapped(library.put, call.arguments), options=mapped(library.put, call.options))
+        with torch.cuda.graph(graph):
+            captured = present(listed(given.run()))
+        graph.replay()
+        for got, first in zip(captured, expected, strict=True):
+            assert_same(library.get(got), library.get(first))
+
+
+def test_a_prepared_step_has_the_bits_of_the_first(random):
+    library = libraries.real_torch()
+    x, labels = library.put(normal(random, 500, 91)).requires_grad_(), library.put(random.integers(0, 92, 500))
+    steps = [loss_and_gradient(penalised, x, labels) for _ in range(3 * SIGHTINGS)]
+    assert any(getattr(memo, "replays", ()) for memo in kernels.prepared.values())
+    for got, first in zip(steps[-1], steps[0], strict=True):
+        assert_same(library.get(got), library.get(first))
 
 
 def test_a_call_follows_the_work_on_cupy_s_stream():

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,9 @@ from helpers import assert_accurate, knob_choices, loading, normal, require_open
 from tvmops import dtypes, ops
 from tvmops.arrays import copying
 from tvmops.checks.suite import Case, stored
-from tvmops.compiler import gpu
-from tvmops.compiler.tracing import trace
+from tvmops.compiler import gpu, tracing
 from tvmops.formats.spec import KernelSpec
 from tvmops.runtime import artifact
-from tvmops.schedules import gpu as templates
-from tvmops.schedules.gpu.machine import machine_of
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +42,13 @@ def cases(random, dtype):
     for shape, axis in (((37, 771), 1), ((2, 70_001), 1), ((3, 19, 301), 1)):
         labels = random.integers(0, shape[axis], np.delete(shape, axis))
         yield "softmax_cross_entropy", Case((values(*shape), labels), {"axis": axis, "label_smoothing": 0.1}), dtype
-    for rows, depth, columns in ((1161, 40, 136), (133, 9, 259), (1, 1, 1)):
+    for classes in (91, 80):
+        yield (
+            "sigmoid_focal_loss",
+            Case((values(701, classes), random.integers(0, classes + 1, 701)), {"reduction": "mean"}),
+            dtype,
+        )
+    for rows, depth, columns in ((1160, 200, 136), (133, 9, 259), (1, 1, 1), (16, 1200, 8)):
         yield "mul", Case((values(rows, depth), values(depth, columns)), {}), dtype
 
 
@@ -54,11 +58,18 @@ def assert_no_spills(report):
 
 
 @pytest.mark.parametrize("turn", sweep(range(5), []))
-def test_every_choice_of_every_knob(random, device_target, turn):
+@pytest.mark.parametrize("is_simple", [0, 1])
+def test_every_choice_of_every_knob(random, device_target, turn, is_simple):
     def choose(spec):
-        declared = templates.knobs(trace(spec)[1], machine_of(spec.target, spec.arch))
+        declared = tracing.knobs(spec)
         assert all(len(knob.choices) <= 5 for knob in declared)
-        return {"knobs": knob_choices(declared, turn)}
+        return {
+            "knobs": tuple(
+                (
+                    {name: is_simple if name == "simple" else value for name, value in knob_choices(declared, turn)}
+                ).items()
+            )
+        }
 
     with loading(choose):
         for case in cases(random, ("float32", "float16")[turn % 2]):
@@ -109,15 +120,15 @@ def test_every_kernel_compiles_for_sm_80_without_spills(dtype):
         itertools.product(SAMPLES, ("float32", *dtypes.HALVES), ("sm_75", "sm_80", "sm_90")),
         [
             *itertools.product(SAMPLES, ["float32"], ["sm_80"]),
-            *itertools.product(SAMPLES, ["bfloat16"], ["sm_90"]),
+            ("product", "bfloat16", "sm_90"),
             *itertools.product(["product"], dtypes.HALVES, ["sm_75"]),
         ],
     ),
     ids="-".join,
 )
-def test_the_ptx_of_each_pattern(choice):
+def test_the_ptx_of_each_simple_pattern(choice):
     pattern, dtype, arch = choice
-    built = artifact.fetch(spec_of(*SAMPLES[pattern], dtype, "cuda", arch))
+    built = artifact.fetch(replace(spec_of(*SAMPLES[pattern], dtype, "cuda", arch), knobs=(("simple", 1),)))
     assert_no_spills(built.report)
     ptx = built.ptx
     streaming = [text for text in ptx.split(".entry ")[1:] if re.match(r"tvmops_(map|reduce|sweep|\w+_tiles)", text)]
@@ -126,16 +137,16 @@ def test_the_ptx_of_each_pattern(choice):
     assert (
         pattern == "reduction" or (pattern, dtype, arch) == ("product", "bfloat16", "sm_75") or "st.global.wb.v4" in ptx
     )
-    assert not re.search(r"\.approx|\.ftz|tf32|atom\.|\bred\.", ptx)
+    assert not re.search(r"\.approx|\.ftz|tf32|atom\.|\bred\.|cp\.async|ldmatrix", ptx)
     on_tensor_cores = pattern == "product" and (dtype == "float16" or (dtype == "bfloat16" and arch != "sm_75"))
     products = set(re.findall(r"wmma\.mma\.sync\S*m16n16k16\.(\S+)", ptx))
     assert products == ({{"float16": "f32.f32", "bfloat16": "f32.bf16.bf16.f32"}[dtype]} if on_tensor_cores else set())
 
 
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)
-@pytest.mark.parametrize("pattern", SAMPLES)
-def test_opencl_kernels_fit_the_least_that_the_standard_promises(pattern, dtype):
-    source, _ = gpu.generate(spec_of(*SAMPLES[pattern], dtype, "opencl", "group256"))
+@pytest.mark.parametrize("sample", [*SAMPLES.values(), ("softmax_cross_entropy", "both", "class")], ids="-".join)
+def test_opencl_kernels_fit_the_least_that_the_standard_promises(sample, dtype):
+    source, _ = gpu.generate(spec_of(*sample, dtype, "opencl", "group256"))
     sizes = {"float": 4, "uint": 4, "double": 8, "ulong": 8}
     kernels = re.findall(r"^__kernel void \w+\(([^)]*)\) \{\n(.*?)^\}", source, re.MULTILINE | re.DOTALL)
     assert kernels

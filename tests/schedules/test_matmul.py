@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,10 +47,10 @@ def test_a_nan_reaches_only_its_own_row_and_column(random):
 def tasks_of(plan, shape, threads, transposed=(0, 0)):
     """By the role of each kernel that has any."""
     known = dict(zip(plan.slots[3:], (*shape, *transposed), strict=False), threads=threads)
-    for name, size in plan.derived:
-        known[name] = interpreter.evaluate(size, known)
-    counts = {one.kernel: interpreter.evaluate(one.tasks, known) for one in plan.launches}
-    return {name.removeprefix("tvmops_").rpartition("_")[0]: count for name, count in counts.items() if count}
+    entry = SimpleNamespace(slots=lambda: dict.fromkeys(known, "q"))
+    grids = interpreter.Sizer(entry, plan, lambda _: 2**62)((*known.values(),))[2]
+    counts = {grid.launch.kernel: grid.blocks for grid in grids}
+    return {name.removeprefix("tvmops_").rpartition("_")[0]: count for name, count in counts.items()}
 
 
 def plan_of(arch):

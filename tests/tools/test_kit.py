@@ -68,13 +68,14 @@ def test_a_step_gets_the_time_that_others_leave(kit, tmp_path, monkeypatch):
 
 def test_the_most_valuable_steps_come_first_and_tuning_starts_in_time(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(kit, "KIT", tmp_path)
-    (tmp_path / "candidates" / "cuda").mkdir(parents=True)
-    (tmp_path / "candidates" / "cuda" / "mul.zip").touch()
+    for folder in ("candidates/cuda", "comparisons"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "mul.zip").touch()
     packed = {"operators": ["mul", "global_norm"], "dtypes": ["float32"], "has_tests": True}
     given = argparse.Namespace(only=[], steps=kit.KINDS, tune=None, rehearse=False, quick=False, output=tmp_path)
     steps = kit.all_steps(given, packed, {"cuda": {}, "opencl": {}})
     assert [step.name for step in steps] == [
-        *("cuda doctor", "cuda verify", "cuda tests", "opencl doctor", "opencl verify"),
+        *("cuda doctor", "cuda compare", "cuda verify", "cuda tests", "opencl doctor", "opencl verify"),
         *("cuda bench", "cuda bench of lists", "opencl bench", "cuda tune mul"),
     ]
     assert sum(step.budget for step in steps) <= 60 * kit.MINUTES - kit.RESERVE
@@ -112,6 +113,11 @@ def test_a_rehearsal_of_a_small_kit(tmp_path):
     done = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = tmp_path / "report"
-    assert (report / "report.txt").read_text().endswith("cuda verify: ok\ncuda bench: ok\ncuda tune mul: ok\n")
+    assert (
+        (report / "report.txt")
+        .read_text()
+        .endswith("cuda compare: ok\ncuda verify: ok\ncuda bench: ok\ncuda tune mul: ok\n")
+    )
     assert json.loads((report / "bench-cuda.json").read_text())["complete"]
+    assert '"simple": 1' in (report / "comparison.jsonl").read_text()
     assert '"ok"' in (report / "tuning-cuda.jsonl").read_text()

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import bench_own_operators
 import torch
 
+import bench_own_operators
 from tvmops import ops
 from tvmops.bench import data
 from tvmops.checks import suites
@@ -43,7 +43,9 @@ class Case(NamedTuple):
         """For the first one's shape."""
 
         def blank(like: Any) -> Any:
-            return torch.empty(like.shape, dtype=getattr(torch, self.benchmark.dtype) if like.dtype is torch.float32 else like.dtype)
+            return torch.empty(
+                like.shape, dtype=getattr(torch, self.benchmark.dtype) if like.dtype is torch.float32 else like.dtype
+            )
 
         made = [each(blank, one) for one in self.benchmark.make(data.OnDevice("meta").random, shape)]
         return [one.requires_grad_() if at < self.gradients else one for at, one in enumerate(made)]
@@ -81,7 +83,9 @@ def every() -> list[Case]:
 
     clip, head = (suites.load(name).benchmarks[0] for name in ("clip_by_global_norm_", "linear_cross_entropy"))
     clip = dataclasses.replace(clip, name="clipping, 300 arrays", shape=(1_000_001,), make=arrays)
-    head = dataclasses.replace(head, name="linear cross-entropy, 128256 classes", shape=(8192, 4096), make=layer, dtype="bfloat16")
+    head = dataclasses.replace(
+        head, name="linear cross-entropy, 128256 classes", shape=(8192, 4096), make=layer, dtype="bfloat16"
+    )
     return [
         *found,
         Case("clip_by_global_norm_", clip, 0, 1, CLIP_LAUNCHES),

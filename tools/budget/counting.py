@@ -15,10 +15,9 @@ from budget.machine_code import IN_FLIGHT, Code, Resources
 from tvmops import dtypes
 from tvmops.compiler import sass
 from tvmops.formats.artifact import Artifact
-from tvmops.formats.spec import Form, KernelSpec
+from tvmops.formats.spec import SIMPLE, Form, KernelSpec
 from tvmops.runtime import artifact, host, kernels, tuned
 from tvmops.runtime.interpreter import Grid, Sizer
-from tvmops.schedules.gpu.machine import SIMPLE
 
 #: An H100 issues about 10 instructions in the time that it moves a byte, and has 132 multiprocessors.
 MOST_PER_BYTE, MOST_REGISTERS, MULTIPROCESSORS = 8, 64, 132
@@ -34,7 +33,7 @@ class Kernel(NamedTuple):
     blocks: int
     resources: Resources
     occupancy: float
-    #: For a streaming kernel, in its worst loop: the instructions for each byte, aligned and not, and the bytes in flight.
+    #: For a streaming kernel, in its worst loop: the instructions a byte, aligned and not, and the bytes in flight.
     per_byte: tuple[float, float] | None = None
     in_flight: int = 0
     #: For a product.
@@ -98,7 +97,9 @@ def count(calls: list[Call], arch: str, is_simple: bool = False) -> tuple[int, l
         launched += [(spec, grid, sizes.get("classes", 2**31)) for grid in _built(spec)[1](slots)[2]]
     streaming = [one for one in launched if _STREAMING.match(one[1].launch.kernel)]
     most = max((grid.blocks * grid.launch.threads for _, grid, _ in streaming), default=0)
-    chosen = [one for one in streaming if "lean" in one[1].launch.kernel or 2 * one[1].blocks * one[1].launch.threads >= most]
+    chosen = [
+        one for one in streaming if "lean" in one[1].launch.kernel or 2 * one[1].blocks * one[1].launch.threads >= most
+    ]
     chosen += [one for one in launched if _PRODUCT.match(one[1].launch.kernel)]
     fewest: dict[Kernel, int] = {}
     for kernel in (_measured(*one) for one in dict.fromkeys(chosen)):
@@ -116,8 +117,8 @@ def faults(case: Case, launches: int, found: list[Kernel]) -> Iterator[str]:
             yield f"{one.name}: {one.resources.spills} bytes of spills"
         if one.per_byte:
             if max(one.per_byte) > MOST_PER_BYTE:
-                aligned, unaligned = one.per_byte
-                yield f"{one.name}: {aligned:.1f} instructions a byte and {unaligned:.1f} unaligned, of at most {MOST_PER_BYTE}"
+                figures = "{:.1f} instructions a byte and {:.1f} unaligned".format(*one.per_byte)
+                yield f"{one.name}: {figures}, of at most {MOST_PER_BYTE}"
             if one.resources.registers > MOST_REGISTERS:
                 yield f"{one.name}: {one.resources.registers} registers, of at most {MOST_REGISTERS}"
             if one.in_flight < IN_FLIGHT:

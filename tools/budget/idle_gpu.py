@@ -43,9 +43,16 @@ def claimed_tensors(device: int, stream: int, note: Callable[[Any], Any] = lambd
 def driver() -> Iterator[None]:
     """Within the block, CUDA is an sm_90 GPU whose driver returns at once."""
     source = _ANSWERS % (cuda_driver.COMPUTE_CAPABILITY_MAJOR, cuda_driver.COMPUTE_CAPABILITY_MINOR)
-    source += "".join(f"int {name}(void) {{ return 0; }}\n" for name in cuda_driver.SIGNATURES if f"{name}(" not in source)
-    library = cache.fetch("idle-driver", source, lambda: toolchain.link({"idle.c": source}), lambda at: ctypes.CDLL(str(at)))
+    source += "".join(
+        f"int {name}(void) {{ return 0; }}\n" for name in cuda_driver.SIGNATURES if f"{name}(" not in source
+    )
+    library = cache.fetch(
+        "idle-driver", source, lambda: toolchain.link({"idle.c": source}), lambda at: ctypes.CDLL(str(at))
+    )
     with mock.patch.object(cuda_driver, "open_library", lambda: library):
         idle = cuda_driver.Driver()
-    with mock.patch.object(cuda_driver, "driver", lambda: idle), mock.patch.object(cuda, "gpu", functools.cache(cuda.Gpu)):
+    with (
+        mock.patch.object(cuda_driver, "driver", lambda: idle),
+        mock.patch.object(cuda, "gpu", functools.cache(cuda.Gpu)),
+    ):
         yield

@@ -56,7 +56,9 @@ class Code:
         body = text[text.index(f"\n.text.{kernel}:") :].partition("\n//---")[0]
         self.instructions: list[Instruction] = []
         labels = {}
-        for label, guard, word, operands in re.findall(r"^(\S+):$|/\*\w+\*/\s+(@\S+ )?(\S+) ?(.*);", body, re.MULTILINE):
+        for label, guard, word, operands in re.findall(
+            r"^(\S+):$|/\*\w+\*/\s+(@\S+ )?(\S+) ?(.*);", body, re.MULTILINE
+        ):
             labels[label] = len(self.instructions)
             if word:
                 name, *modifiers = word.split(".")
@@ -82,7 +84,9 @@ class Code:
                 found.setdefault(start, []).append(end)
         return found
 
-    def _longest(self, flow: networkx.DiGraph, start: int, ends: list[int], worth: Callable[[Instruction], int]) -> list[Instruction]:
+    def _longest(
+        self, flow: networkx.DiGraph, start: int, ends: list[int], worth: Callable[[Instruction], int]
+    ) -> list[Instruction]:
         best: dict[int, tuple[int, int | None]] = {}
         for at in networkx.topological_sort(flow):
             total, before = max(((best[one][0], one) for one in flow.predecessors(at)), default=(0, None))
@@ -102,7 +106,9 @@ class Code:
             flow.remove_nodes_from([*calls, *(other for other in loops if other != start)])
             flow.remove_edges_from([*flow.in_edges(start)])
             flow = flow.subgraph({start, *networkx.descendants(flow, start)})
-            if wide := self._longest(flow, start, ends, lambda one: 1 + 10**6 * (one.name in ("LDG", "STG") and one.width == 16)):
+            if wide := self._longest(
+                flow, start, ends, lambda one: 1 + 10**6 * (one.name in ("LDG", "STG") and one.width == 16)
+            ):
                 yield wide, self._longest(flow, start, ends, lambda _: 1)
 
     @functools.cached_property
@@ -148,7 +154,9 @@ class Resources(NamedTuple):
 
     @staticmethod
     def of(report: str, kernel: str) -> Resources:
-        found = re.search(rf"properties for {kernel}\n.*, (\d+) bytes spill stores.*\n.*Used (\d+) registers(.*)", report)
+        found = re.search(
+            rf"properties for {kernel}\n.*, (\d+) bytes spill stores.*\n.*Used (\d+) registers(.*)", report
+        )
         assert found, f"the assembler's report lacks {kernel}"
         return Resources(int(found[2]), int(found[1]), sum(map(int, re.findall(r"(\d+) bytes smem", found[3]))))
 

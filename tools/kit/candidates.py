@@ -13,6 +13,8 @@ from typing import Any
 from tvmops.compiler import gpu
 from tvmops.formats.artifact import Artifact
 from tvmops.formats.spec import KernelSpec
+from tvmops.formats.workloads import Workload
+from tvmops.tuning import tasks
 from tvmops.tuning.batch import Batch
 
 Call = dict[str, Any]
@@ -54,7 +56,8 @@ def chosen(operators: Sequence[str], types: Sequence[str]) -> list[tuple[Call, C
 
 
 def export(call: Call, target: str, arch: str, trials: int, batch: Path) -> Path:
-    """Build the batch of one call."""
+    """Build the batch of one call. Each of its kernels gets a candidate at least, and the first is the simple one."""
+    trials = max(trials, len(tasks.find([Workload.from_fields(call)], target)))
     batch.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as workloads:
         print(json.dumps(call), file=workloads, flush=True)

@@ -1,6 +1,7 @@
 """Check tvmops on this machine's GPU, and write a report. It installs nothing, and needs no network.
 
-The most valuable steps come first: values, the tests that need a GPU, the benchmark, and tuning.
+The most valuable steps come first: the usual kernels beside the simple ones, values, the tests that need a GPU, the
+benchmark, and tuning.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ from pathlib import Path
 from runner import OK, Commands, Runner, Step
 
 KIT = Path(__file__).absolute().parent
-KINDS = ("verify", "tests", "bench", "tune")
+KINDS = ("compare", "verify", "tests", "bench", "tune")
 #: The seconds of each step. The last steps of tuning run only if earlier ones leave time.
 BUDGETS = {
-    "cuda": {"doctor": 20, "verify": 80, "tests": 60, "bench": 150, "bench of lists": 40, "tune": 45},
+    "cuda": {"doctor": 20, "compare": 60, "verify": 80, "tests": 50, "bench": 120, "bench of lists": 20, "tune": 45},
     "opencl": {"doctor": 15, "verify": 55, "bench": 20, "tune": 45},
 }
 #: torch.compile is slow to compile the peers of these, which take lists of arrays.
@@ -106,9 +107,19 @@ class Plan:
         types = [f"--dtype={dtype}" for dtype in self._dtypes]
         return ["-m", "tvmops", command, *arguments, *types, "--target", self._target]
 
+    def _batches(self, folder: str) -> list[Path]:
+        home = KIT / "rehearsal" if self._given.rehearse else KIT
+        return [*filter(Path.exists, (home / folder / f"{operator}.zip" for operator in self._operators))]
+
     def values(self) -> Iterator[Step]:
         cpus = len(os.sched_getaffinity(0))
         yield self._step("doctor", lambda _: {"": ["-m", "tvmops", "doctor", "--target", self._target]})
+        if "compare" in self._given.steps and self._target == "cuda" and (batches := self._batches("comparisons")):
+            # Each checks both kernels' values, and then times them, so only one may run at once.
+            log = f"--log={self._given.output}/comparison.jsonl"
+            yield self._step(
+                "compare", lambda _: {one.stem: ["-m", "tvmops", "measure", str(one), log] for one in batches}
+            )
         if "verify" in self._given.steps:
             # Each command takes a process for each type.
             commands = {operator: self._tvmops("verify", operator) for operator in self._operators}
@@ -139,9 +150,7 @@ class Plan:
         return self._step("tune", lambda seconds: {"": [*measure, f"--time-limit={seconds / 3:.0f}"]}, 1, batch.stem)
 
     def tuning(self) -> Iterator[Step]:
-        folder = KIT / "rehearsal" if self._given.rehearse else KIT
-        batches = (folder / "candidates" / self._target / f"{operator}.zip" for operator in self._operators)
-        return map(self._tune, filter(Path.exists, batches))
+        return map(self._tune, self._batches(f"candidates/{self._target}"))
 
 
 def all_steps(given: argparse.Namespace, packed: dict, by_target: dict[str, dict[str, str]]) -> list[Step]:

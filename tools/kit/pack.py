@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import candidates
+import shrinking
 from check import selection
 
 from tvmops import dtypes, ops
@@ -99,7 +100,11 @@ def fill(kit: Path, given: argparse.Namespace) -> None:
         for call, small_call in workloads:
             name = Path("candidates", target, f"{call['call']}.zip")
             candidates.export(call, target, arch, -(-given.trials // len(workloads)), kit / name)
-            small.append(candidates.export(small_call, target, arch, 2, kit / "rehearsal" / name))
+            small.append(candidates.export(small_call, target, arch, 4, kit / "rehearsal" / name))
+            if target == "cuda":
+                name = Path("comparisons", name.name)
+                candidates.export(call, target, arch, 0, kit / name)
+                small.append(candidates.export(small_call, target, arch, 0, kit / "rehearsal" / name))
         if target == "cuda":
             images = [image for batch in small for image in candidates.images(batch)]
             add_sources(kit / "rehearsal", [*bundled_images(operators, list(types), arch), *images])
@@ -121,7 +126,8 @@ def main() -> None:
     given.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         fill(kit := Path(temporary) / "tvmops-kit", given)
-        with tarfile.open(given.output, "w:xz") as archive:
+        shrinking.prepare(kit, given.targets)
+        with tarfile.open(given.output, "w:xz", preset=3) as archive:
             archive.add(kit, kit.name)
     size = given.output.stat().st_size
     print(f"{given.output}: {size:,} bytes. Unpack it on the machine, and run: python tvmops-kit/check.py")

@@ -27,7 +27,15 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
     def values(*shape: int) -> Values:
         return stored(random.standard_normal(shape), dtype)
 
-    for *rows, features, outputs in ((70, 5), (2, 3, 700, 91), (131, 77, 263), (90, 1100, 3), (5, 0, 4), (0, 3, 2)):
+    for *rows, features, outputs in (
+        (70, 5),
+        (2, 3, 700, 91),
+        (131, 77, 263),
+        (90, 1100, 3),
+        (72, 40, 88),
+        (5, 0, 4),
+        (0, 3, 2),
+    ):
         yield Case((values(*rows, features), values(outputs, features), values(outputs)), {})
     yield Case((values(19, 33).T, values(19, 27).T), {})
 

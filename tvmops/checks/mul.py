@@ -43,8 +43,8 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
         return stored(random.standard_normal(shape), dtype)
 
     sizes = ((1, 1, 1), (7, 3, 5), (1, 700, 91), (91, 700, 1), (131, 277, 263), (601, 19, 1100), (5, 0, 4), (0, 3, 2))
-    # The last one's sum is cut into parts.
-    for rows, depth, columns in (*sizes, (31, 2100, 29)):
+    # The sums of the next two are cut into parts. The last two are aligned, as a GPU's pipeline needs.
+    for rows, depth, columns in (*sizes, (31, 2100, 29), (24, 1096, 40), (1168, 72, 1160)):
         yield Case((values(rows, depth), values(depth, columns)), {})
         yield Case((values(depth, rows).T, values(columns, depth).T), {})
     yield Case((values(2, 3, 4, 5), values(5, 4, 3, 2)), {"x_num_col_dims": 2, "y_num_col_dims": 2})

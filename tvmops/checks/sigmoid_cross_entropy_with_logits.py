@@ -20,6 +20,7 @@ def _parts(x: Values, z: Values, classes: Values | None, pos_weight: Any = 1.0) 
 def _cases(random: Random, dtype: str) -> Iterator[Case]:
     for dense in (False, True):
         yield from sigmoid_losses.cases(random, dtype, dense)
+        yield from sigmoid_losses.plain_cases(random, dtype, dense)
         for arguments, options in sigmoid_losses.cases(random, dtype, dense):
             pos_weight = random.integers(0, 3, arguments[0].shape[-1]) * random.random()
             yield Case(arguments, {**options, "pos_weight": pos_weight, "normalize": "normalizer" not in options})

@@ -32,6 +32,9 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
                 width = arguments[0].shape[-1]
                 weight = None if dense or width % 2 == 0 else random.random(width + random.integers(2))
                 yield Case(arguments, {**options, "gamma": gamma, "alpha": alpha, "weight": weight})
+        for gamma in (2.0, 0.3, 8.0):
+            for arguments, options in sigmoid_losses.plain_cases(random, dtype, dense):
+                yield Case(arguments, {**options, "gamma": gamma})
 
 
 def _anchors(random: Random, shape: tuple[int, ...]) -> tuple[Values, ...]:

@@ -104,6 +104,20 @@ def cases(random: Random, dtype: str, dense: bool) -> Iterator[Case]:
         yield Case((logits(random, shape, dtype, special=reduction == "none"), stored(labels, label_type)), options)
 
 
+def plain_cases(random: Random, dtype: str, dense: bool) -> Iterator[Case]:
+    """Calls without weights and with the usual types of labels, which a GPU has its lean kernels for."""
+    for number, width in enumerate((80, 91, 3, 91)):
+        shape, reduction = (3000 // width, width), ("mean", "sum", "mean", "none")[number]
+        labels = random.random(shape) if dense else random.integers(0, width + 1, shape[0])
+        labels[random.random(labels.shape) < 0.1] = -100
+        x, label_type = (
+            logits(random, shape, dtype, special=False),
+            (dtype, "float32")[number == 1] if dense else "int64",
+        )
+        x[0, :3] = (np.inf, -np.inf, np.nan) if reduction == "none" else 0
+        yield Case((x, stored(labels, label_type)), {"reduction": reduction})
+
+
 def sample(random: Random, name: str, arguments: Mapping[str, Any]) -> Values | None:
     """Mostly negative logits, and labels that are mostly background, as in a detector."""
     dtype, shape = arguments[name].dtype, tuple(map(int, arguments[name].shape))

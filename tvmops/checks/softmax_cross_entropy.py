@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmops.checks import softmax_losses
 from tvmops.checks.softmax_losses import Reference, scores
-from tvmops.checks.suite import Benchmark, Case, Random, Suite, Values
+from tvmops.checks.suite import Benchmark, Case, Random, Suite, Values, stored
 
 
 def _cases(random: Random, dtype: str) -> Iterator[Case]:
@@ -17,6 +17,10 @@ def _cases(random: Random, dtype: str) -> Iterator[Case]:
         for smoothing in (0.0, 0.1, 1.0):
             for arguments, options in softmax_losses.cases(random, dtype, dense, any_axis=True):
                 yield Case(arguments, {**options, "label_smoothing": smoothing})
+    # With int64 labels, a GPU takes its lean kernels: here along rows with weights, and across them without.
+    for shape, weight in (((9, 203), random.uniform(0.5, 2, 203)), ((2, 19, 45), None)):
+        logits, labels = softmax_losses.scores(random, shape)
+        yield Case((stored(logits, dtype), labels), {"axis": 1, "weight": weight, "reduction": "mean"})
 
 
 def _torch_formula(torch: Any, x: Any, labels: Any, axis: int, **options: Any) -> Any:

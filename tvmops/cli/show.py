@@ -25,20 +25,23 @@ def _chosen(option: str, given: str | None, choices: Sequence[str]) -> str:
 
 def _text(spec: KernelSpec, form: str) -> str:
     jit.require_tvm("tvmops show")
-    from tvmops.compiler import gpu, llvm, nvrtc, stock
+    from tvmops.compiler import gpu, llvm, sass, stock
 
     if form == "te":
         return stock.text(spec)
     if form == "tir":
         functions, _ = (llvm if spec.target == "llvm" else gpu).schedule(spec)
         return "\n\n".join(f"# {name}\n{function.script()}" for name, function in functions.items())
+    if form == "sass" and spec.target != "cuda":
+        raise click.UsageError("sass is the machine code of NVIDIA's GPUs; add --target cuda")
     if spec.target == "llvm":
         return str(llvm.generate(spec)[0].inspect_source("ll" if form == "source" else "asm"))
     if form == "source":
         return gpu.generate(spec)[0]
     if spec.target == "opencl":
         raise click.UsageError("OpenCL has no portable way to get a device's assembly; use --form source or tir")
-    return nvrtc.compile_source(gpu.generate(spec)[0], spec.arch).ptx
+    built = gpu.build(spec)
+    return sass.disassemble(built.binary) if form == "sass" else built.ptx
 
 
 @click.command("show")
@@ -47,11 +50,11 @@ def _text(spec: KernelSpec, form: str) -> str:
 @common.target_option
 @click.option(
     "--form",
-    type=click.Choice(("te", "tir", "source", "assembly"), case_sensitive=False),
+    type=click.Choice(("te", "tir", "source", "assembly", "sass"), case_sensitive=False),
     default="tir",
     show_default=True,
     help="te is the tensor expressions, before any schedule. The source is LLVM IR, CUDA C or OpenCL C. "
-    "The assembly of cuda is PTX.",
+    "The assembly of cuda is PTX, and sass is its machine code.",
 )
 @click.option("--pass", "step", help="Such as gradient.  [default: the first]")
 @click.option("--variant", help="One of those that the list command shows.  [default: the first]")

@@ -12,9 +12,9 @@ import tvm
 from tvmops.compiler.tracing import trace
 from tvmops.formats.artifact import Artifact
 from tvmops.formats.plan import Plan
-from tvmops.formats.spec import KernelSpec
+from tvmops.formats.spec import SIMPLE, KernelSpec
 from tvmops.schedules import gpu
-from tvmops.schedules.gpu.machine import SIMPLE, VECTOR_BYTES, machine_of
+from tvmops.schedules.gpu.machine import VECTOR_BYTES, machine_of
 from tvmops.schedules.gpu.operands import HELPER
 
 PRELUDES = Path(__file__).with_name("preludes")

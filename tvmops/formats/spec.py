@@ -32,6 +32,10 @@ class Knob(NamedTuple):
     is_width: bool = False
 
 
+#: With 1, a GPU's kernel has only the simple templates: no lean streaming, and no pipeline or split of a product.
+SIMPLE = Knob("simple", 0, (0, 1))
+
+
 class Kind(enum.Enum):
     """What a parameter is. The value gives its 8-byte slots in the notation of `struct`."""
 

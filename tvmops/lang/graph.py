@@ -268,8 +268,8 @@ class Pieces:
     """Run `step` on each piece of many arrays, which take turns as its `array`. Its last axis is the piece.
 
     The step is a `Map` without sums, or a `Reduce` with a row and a result for each of the entry's ``pieces``. A CPU
-    finds the arrays in ``table``, which has ``arrays`` rows. OpenCL has the parameters ``<name>0``, ``size0`` and so on.
-    CUDA has the integers ``start0``, ``end0`` and so on: an array's address, and where it would end if all lay in a
+    finds the arrays in ``table``, which has ``arrays`` rows. OpenCL has the parameters ``<name>0``, ``size0`` and so
+    on. CUDA has the integers ``start0``, ``end0`` and so on: an array's address, and where it would end if all lay in a
     row and each began with a new piece.
     """
 

@@ -9,6 +9,7 @@ last place for ``2ˣ``, 1 for ``1 / x``, and 2⁻²² absolute for ``log₂ x`` 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ class Format(NamedTuple):
 FORMATS = {"float32": Format("int32", "uint32", 23, 127), "float64": Format("int64", "uint64", 52, 1023)}
 
 
-def polynomial(table: dict[str, tuple[float, ...]], x: Field) -> Field:
+def polynomial(table: Mapping[str, tuple[float, ...]], x: Field) -> Field:
     """One of `coefficients`, at `x`."""
     first, second, *rest = table[x.dtype]
     value = fma(x, first, second)

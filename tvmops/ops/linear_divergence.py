@@ -16,7 +16,7 @@ from tvmops.ops.families import loss
 from tvmops.ops.families.head import chunks, divergence_steps
 from tvmops.ops.families.head.call import HeadLoss, LogitScale, Result, Softcap, Temperature
 from tvmops.ops.families.head.chunks import Gradients, Layer
-from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, TOTAL, real_piece, WRITING
+from tvmops.ops.families.head.pieces import CHUNK, DLOGITS, TOTAL, WRITING, real_piece
 from tvmops.ops.families.head.rows import Rows
 from tvmops.tracing.routines import Holds, Launcher, Routine, Runner
 

@@ -85,8 +85,8 @@ class Driver:
             raise SetupError(f"{message}: {_ADVICE[error]}" if error in _ADVICE else message)
 
     def unchecked(self, name: str) -> Callable[..., int]:
-        """A function that gives its status, and does not raise."""
-        return self._functions[name]
+        """A function that gives its status, and converts no argument: a Python integer goes as a C int."""
+        return ctypes.cast(self._library[name], ctypes.CFUNCTYPE(c_int))
 
     def deferred(self, name: str, *arguments: Any) -> Callable[[], int]:
         """A call to make later, which runs no Python and does not raise."""

@@ -84,7 +84,7 @@ class Sizer:
 class Interpreter:
     """An entry's `Kernel` on one device. `most_blocks` gives the largest grid for a size of block.
 
-    `prepare` makes what `Stream.launch` takes of a launch, given a letter for each argument in the notation of `struct`.
+    `prepare` makes what `Stream.launch` takes of a launch, given the letter that `struct` has for each argument.
     """
 
     def __init__(

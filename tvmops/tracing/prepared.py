@@ -97,7 +97,9 @@ class Node:
         call, triples = self._call.copy(), zip(self._residuals, memory, addresses, strict=True)
         if isinstance(call.place, Stream):
             place = call.place = call.place.renewed()
-            call.residuals = tuple(DeviceArray(NUMPY, one, *kind, place, Pointer(None, at)) for kind, one, at in triples)
+            call.residuals = tuple(
+                DeviceArray(NUMPY, one, *kind, place, Pointer(None, at)) for kind, one, at in triples
+            )
         else:
             for (shape, dtype), one, address in triples:
                 call.residuals += (Array(NUMPY, np.ndarray(shape, dtypes.NUMPY[dtype], one), shape, dtype, address),)

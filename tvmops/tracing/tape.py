@@ -131,7 +131,11 @@ class Tape:
         # A plan may pick its kernels by alignment.
         tests = (f"p{number} & 15 != {_offset(one) & 15:d}" for number, one in enumerate(arrays[: len(self._given)]))
         first = [f"if {' or '.join(tests)}: return None", *cuda_tape.beginning(stream, self.constant)]
-        return first, [cuda_tape.launch(*launch, self.constant, address) for _, *launch in launches]
+        return first, [
+            line
+            for _, function, blocks, given in launches
+            for line in cuda_tape.launch(function, blocks, given, self.constant, address)
+        ]
 
     def function(self, result: str) -> Callable[..., Any]:
         """It gives the expression `result`, or None where the call must go the long way after all."""

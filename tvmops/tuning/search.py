@@ -13,7 +13,7 @@ import numpy as np
 from tvmops import dtypes
 from tvmops.errors import SetupError
 from tvmops.formats.records import TRIALS, Record
-from tvmops.formats.spec import Knob, Knobs
+from tvmops.formats.spec import SIMPLE, Knob, Knobs
 from tvmops.runtime import tuned
 from tvmops.tuning.tasks import Task
 
@@ -35,13 +35,13 @@ def require() -> None:
 
 
 def space(task: Task) -> list[Knob]:
-    """The knobs that can make a difference to `task`, each with the choices that can."""
+    """The knobs that can make a difference to `task`, each with the choices that can. `SIMPLE` is tried apart."""
     width = list(task.sizes.values())[1:2]
     narrowed = (
         knob._replace(choices=tuple({knob.default, *(set(width) & set(knob.choices))})) if knob.is_width else knob
         for knob in task.declared
     )
-    return [knob for knob in narrowed if len(knob.choices) > 1]
+    return [knob for knob in narrowed if len(knob.choices) > 1 and knob != SIMPLE]
 
 
 def _features(task: Task, kernel: str, sizes: Mapping[str, int], knobs: Mapping[str, int]) -> list[float]:
@@ -61,7 +61,7 @@ class Search:
     def __init__(self, task: Task, seed: int, guided: bool = True) -> None:
         self._task, self._space, self._guided = task, space(task), guided
         self._random = np.random.default_rng([seed, zlib.crc32(task.text().encode()), len(task.records)])
-        self._proposed = 0
+        self._proposed, self._has_proposed_simple = 0, False
 
     def _changed(self, start: Knobs, count: int) -> Knobs:
         """`start` with `count` knobs drawn anew."""
@@ -105,10 +105,13 @@ class Search:
         return xgboost.train({**_SETTINGS, "seed": int(self._random.integers(2**31))}, data, 50)
 
     def propose(self, count: int, history: Sequence[Record]) -> list[Knobs]:
-        """Up to `count` candidates that the task has not tried."""
+        """Up to `count` candidates that the task has not tried. On a GPU, the first is the simple kernel."""
         task = self._task
         tried = {k: r.ratio for r in task.trials if (k := tuned.fit(task.declared, r.knobs)) is not None}
-        avoid = set(tried)
+        avoid, simple = set(tried), ((SIMPLE.name, 1),)
+        if count and SIMPLE in task.declared and simple not in avoid and not self._has_proposed_simple:
+            self._has_proposed_simple = True
+            return [simple, *self.propose(count - 1, history)]
         if not self._guided:
             return self._drawn(count, avoid, ())
         turns, self._proposed = range(self._proposed, self._proposed + count), self._proposed + count

@@ -19,7 +19,7 @@ from tvmops.schedules.fields import RUN, Values, cell_of, columns_of, computed, 
 from tvmops.schedules.gpu import sums
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.lean import operands, streams
-from tvmops.schedules.gpu.lean.fusion import Stream as Step
+from tvmops.schedules.gpu.lean.fusion import Streaming
 from tvmops.schedules.gpu.lean.streams import MOST_ELEMENTS, Stream
 from tvmops.schedules.gpu.map import fields_of, has_cells, lanes_of, tasks_of
 from tvmops.schedules.gpu.program import Kernel, Program
@@ -123,7 +123,9 @@ class _Inputs:
             read |= {field: [read[field.inputs[0]][cell_of(field)[0]]] for field in self._cells}
             for field, reader in self._repeated.items():
                 is_one = self._span is Span.ONE
-                read[field] = [reader.at(position)] * lanes if is_one else [reader.at(position + n) for n in range(lanes)]
+                read[field] = (
+                    [reader.at(position)] * lanes if is_one else [reader.at(position + n) for n in range(lanes)]
+                )
             for lane, own in enumerate(known):
                 own.update({field: values[lane] for field, values in read.items()})
             found.append([self._values(own.get) for own in known])
@@ -142,7 +144,9 @@ class _Loops:
         with f.pinning(False):
             self._careful = _Inputs(f, step, roots, span) if quick else self.inputs
 
-    def _writing(self, stores: dict[str, Field], units: Sequence[tuple[Expr, list[Values]]]) -> list[Callable[..., None]]:
+    def _writing(
+        self, stores: dict[str, Field], units: Sequence[tuple[Expr, list[Values]]]
+    ) -> list[Callable[..., None]]:
         return [
             self.outputs[name].writing(position * len(columns_of(store)), streams.elements_of(store, lanes))
             for position, lanes in units
@@ -196,10 +200,12 @@ class _Loops:
         moves = self._writing(quick.stores, list(zip(positions, units, strict=True)))
         infinity = f.arithmetic.constant(float("inf"), f.program.precision)
         doubts = [values[doubt] for values in every for doubt in quick.doubts]
-        doubts += [tirx.Not(f.arithmetic.function("fabs", f.program.precision, run.value) < infinity) for run, _ in runs]
-        with f.when(functools.reduce(tirx.bitwise_or, doubts, tirx.const(False))):
-            with f.pinning(False), f.rolled(small(count * lanes)) as number:
-                self.careful([f.let(first + (number >> lanes.bit_length() - 1) * distance + (number & lanes - 1))])
+        doubts += [
+            tirx.Not(f.arithmetic.function("fabs", f.program.precision, run.value) < infinity) for run, _ in runs
+        ]
+        is_doubtful = functools.reduce(tirx.bitwise_or, doubts, tirx.const(False))
+        with f.when(is_doubtful), f.pinning(False), f.rolled(small(count * lanes)) as number:
+            self.careful([f.let(first + (number >> lanes.bit_length() - 1) * distance + (number & lanes - 1))])
         with f.otherwise():
             self._add(runs, 1 / RUN)
             self._store(moves, aligned[1])
@@ -261,7 +267,7 @@ def _spans(program: Program, step: Map) -> dict[Span, Count]:
     return spans if program.is_first_usage else {Span.TWO: spans[Span.TWO]}
 
 
-def schedule(program: Program, fused: Step) -> None:
+def schedule(program: Program, fused: Streaming) -> None:
     """Add the launches of a map, of which a call takes one."""
     step, rider = fused
     size, tasks = program.derive("size", elements(step.axes)), tasks_of(program, step)

@@ -1,4 +1,4 @@
-"""Operands that are read one value at a time. Each reader adds what it needs of a call to the program's requirements."""
+"""Operands that are read one value at a time. Each adds what it needs of a call to the program's requirements."""
 
 from __future__ import annotations
 

@@ -83,7 +83,9 @@ class _Sweep:
             }
             self.count, self.lead = (f.pinned(one) if f.pins else one for one in (self.count, thread.lead(self)))
         self._numbered = dict.fromkeys(streams.numbered(work.fields))
-        f.program.requirements += [passes.extents(thread.template.step)[1] < streams.EXACT_COLUMNS] * bool(self._numbered)
+        f.program.requirements += [passes.extents(thread.template.step)[1] < streams.EXACT_COLUMNS] * bool(
+            self._numbered
+        )
         self._matches = streams.matches(work.fields, thread.template.step.axes[1])
 
     def _origin_of(self, field: Field) -> Expr:
@@ -119,11 +121,19 @@ class _Sweep:
         return [f.values(functools.partial(supply, lane)) for lane in range(lanes)]
 
     def trip(
-        self, first: Expr, count: int, distance: Expr, end: Expr | None, lanes: int = 1, aligned: Sequence[Expr | None] = (None, None)
+        self,
+        first: Expr,
+        count: int,
+        distance: Expr,
+        end: Expr | None,
+        lanes: int = 1,
+        aligned: Sequence[Expr | None] = (None, None),
     ) -> None:
-        """Take `count` units of `lanes` elements that lie `distance` apart, or those of them that begin before `end`."""
+        """Take `count` units of `lanes` elements that lie `distance` apart, or those that begin before `end`."""
         f, running, peaks, inner = self._thread.f, self._running, dict[Field, Expr](), small(self._thread.inner)
-        inside = [tirx.const(True) if end is None else f.let(first + distance * number < end) for number in range(1, count)]
+        inside = [
+            tirx.const(True) if end is None else f.let(first + distance * number < end) for number in range(1, count)
+        ]
         # A unit that is not there repeats the first, so that no load is under a condition.
         places = [first, *(f.let(pick(test, first + distance * n, first)) for n, test in enumerate(inside, 1))]
         begun = [{field: one.reading(at * inner, lanes) for field, one in self.inputs.items()} for at in places]
@@ -138,7 +148,10 @@ class _Sweep:
         running.rise(peaks)
         for start in range(0, count, RUN // lanes):
             # Adding to -0 changes nothing, so the compiler drops the first addition.
-            runs = {one: f.cell(f.arithmetic.constant(-0.0 * ("float" in one.dtype), one.inputs[0].dtype)) for one in running.others}
+            runs = {
+                one: f.cell(f.arithmetic.constant(-0.0 * ("float" in one.dtype), one.inputs[0].dtype))
+                for one in running.others
+            }
             for number in range(start, min(start + RUN // lanes, count)):
                 with f.when(inside[number - 1]) if number else contextlib.nullcontext():
                     self._take(places[number] * inner, units[number], runs, aligned[1])

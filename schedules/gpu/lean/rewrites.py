@@ -59,7 +59,9 @@ def _is_outer(value: Value, field: Field) -> bool:
 
 def _defined(field: Value) -> Value:
     """What a field has `become`."""
-    while isinstance(field, Field) and field.operation == "same" and field.inputs and field.inputs[0].axes == field.axes:
+    while (
+        isinstance(field, Field) and field.operation == "same" and field.inputs and field.inputs[0].axes == field.axes
+    ):
         field = field.inputs[0]
     return field
 

@@ -107,7 +107,9 @@ class Stream:
         else:
             words = self._memory.pack([lane[field] for lane, field in elements])
         words = [*map(f.let, words)]
-        return functools.partial(self._move, "store", at, [words[first : first + 4] for first in range(0, len(words), 4)])
+        return functools.partial(
+            self._move, "store", at, [words[first : first + 4] for first in range(0, len(words), 4)]
+        )
 
 
 def units_at_once(program: Program, streams: Iterable[tuple[Stream, int]], lanes: int) -> int:
@@ -164,7 +166,12 @@ def matches(fields: Iterable[Field], along: object) -> Mapping[Field, Field]:
 def numbered(fields: Iterable[Field]) -> list[Field]:
     """The index along a row as float32. Up to `EXACT_COLUMNS`, an addition gives that of the next lane."""
     casts = (field for field in fields if (field.operation, field.dtype) == ("cast", "float32"))
-    return [one for one in casts if [*map(kind_of, reachable([one]))] in (["index", ""], ["index", "", ""]) and one.inputs[0].operation in ("", "same")]
+    return [
+        one
+        for one in casts
+        if [*map(kind_of, reachable([one]))] in (["index", ""], ["index", "", ""])
+        and one.inputs[0].operation in ("", "same")
+    ]
 
 
 def add(f: Kernel, run: Cell, values: Values, term: Field) -> None:

@@ -39,7 +39,14 @@ def _helpers(operator: str, stamp: str) -> tuple[Entry, Entry]:
     results = params(Kind.ARRAY, " ".join(["terms", *(f"as_{dtype}" for dtype in dtypes.FLOATS)]))
     every, types = (*sizes("outer length inner"), *results), ("float32", "float64")
     summing = Entry(
-        operator, "sum", every, formula_steps.sums, types=types, intermediate_types=types[:1], usages=usual(), formula=stamp
+        operator,
+        "sum",
+        every,
+        formula_steps.sums,
+        types=types,
+        intermediate_types=types[:1],
+        usages=usual(),
+        formula=stamp,
     )
     return summing, rescaling(operator, stamp)
 

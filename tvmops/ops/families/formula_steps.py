@@ -123,7 +123,9 @@ class _Kernel:
 
     @property
     def _reduces(self) -> bool:
-        return any(field.source and field.source.kind in ("sum", "max", "peak") for field in reachable(self.stores.values()))
+        return any(
+            field.source and field.source.kind in ("sum", "max", "peak") for field in reachable(self.stores.values())
+        )
 
     def add_loss(self, terms: Field) -> Field:
         """The sum of all `terms`, which `steps` then takes."""

@@ -36,5 +36,8 @@ def of(formula: Formula, slots: Slots, is_loss: bool, step: str, variant: str) -
     if step != "forward" and (shared := [slots.arrays[at] for at in may_fold(formula) if variant[at] == "1"]):
         # The terms of a gradient that is summed over the rows are kept in the type of the arithmetic.
         absent = {*first.absent, *(f"d_{name}" for name in shared)} - {f"wide_{name}" for name in shared}
-        found.append(first._replace(absent=tuple(sorted(absent))))
-    return found + [first._replace(squares=())] * bool(first.squares)
+        found.append(first := first._replace(absent=tuple(sorted(absent))))
+    if formula.is_rowwise and not is_loss:
+        # The same goes for weights, such as a norm's.
+        found.append(first._replace(wide=tuple(given[1:])))
+    return found + [found[0]._replace(squares=())] * bool(first.squares)

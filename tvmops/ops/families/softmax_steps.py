@@ -119,7 +119,9 @@ class Labelled(Softmax):
     label's weight is far below the others', so one with such weights asks for `apart_from_peak` as well.
     """
 
-    def __init__(self, z: Field, along: Axis, label: Field, apart_from_peak: bool = False, coarse: bool = False) -> None:
+    def __init__(
+        self, z: Field, along: Axis, label: Field, apart_from_peak: bool = False, coarse: bool = False
+    ) -> None:
         self.is_hot, self._apart_from_peak = label.equals(position(along)), apart_from_peak
         super().__init__(z, along, coarse=coarse)
         #: The label's probability, 1 less that, and minus its logarithm.

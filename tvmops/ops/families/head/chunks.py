@@ -15,7 +15,7 @@ from tvmops.tracing.routines import Given, Holds
 
 #: The most bytes of a chunk, unless a single row needs more.
 CHUNK_BYTES = 128 << 20
-#: On the host, a half type's dw is summed in float32. Its chunk then takes no more than the rounded dw will, or else this much.
+#: A half type's dw is summed in float32. The host's chunk then takes no more than the rounded dw will, or this much.
 SMALL_CHUNK_BYTES = 30 << 20
 #: On a device, each chunk costs launches and a pass over all of dw. There it grows with w, up to this many times.
 _MOST_GROWTH = 8
@@ -149,7 +149,10 @@ class _Loop:
             "rounded": (run.pick(self._is_rounded, classes, 0), "bfloat16"),
             "dx": (run.pick(dx, own.features, 0), real),
         }
-        budget, w_bytes = CHUNK_BYTES * (held.scale if held else 1), classes * own.features * dtypes.ITEMSIZE[own.w_type]
+        budget, w_bytes = (
+            CHUNK_BYTES * (held.scale if held else 1),
+            classes * own.features * dtypes.ITEMSIZE[own.w_type],
+        )
         if run.is_on_device:
             budget = max(budget, min(w_bytes, _MOST_GROWTH * CHUNK_BYTES))
         elif own.w_type in dtypes.HALVES:

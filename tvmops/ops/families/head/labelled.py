@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tvmops.formats.spec import Kind, Param, Usage, params, sizes, usual
+from tvmops.formats.spec import Kind, Param, params, sizes, usual
 from tvmops.lang.field import Field, where
 from tvmops.lang.graph import Axes, Graph, Reduce, Step
 from tvmops.lang.vector_math import exp_of_minus
@@ -50,7 +50,9 @@ class Formula:
                 usages=usual(PLAIN),
             ),
             real_piece(operator, "results", (*sizes("rows shards"), *found, *own, *slopes), self._of_statistics),
-            real_piece(operator, "slopes", (*CHUNK, *_LABELS, *slopes, *DLOGITS), self._of_slopes, usages=usual(*WRITING)),
+            real_piece(
+                operator, "slopes", (*CHUNK, *_LABELS, *slopes, *DLOGITS), self._of_slopes, usages=usual(*WRITING)
+            ),
         )
 
     def _of_logits(self, graph: Graph) -> list[Step]:

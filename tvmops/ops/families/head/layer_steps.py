@@ -93,6 +93,10 @@ CAP = real_piece(
     usages=usual(Usage(absent=("bias",)), Usage(absent=("bias", "steepness"))),
 )
 STEEPEN = real_piece(
-    OWNER, "steepen", (*sizes("rows classes"), *PLACE, *params(Kind.ARRAY, "values steepness"), *DLOGITS), _steepen, usages=usual(*WRITING)
+    OWNER,
+    "steepen",
+    (*sizes("rows classes"), *PLACE, *params(Kind.ARRAY, "values steepness"), *DLOGITS),
+    _steepen,
+    usages=usual(*WRITING),
 )
 ENTRIES = (GATHER, WIDEN, SCATTER, PROJECT, PROJECT_MIXED, ACCUMULATE, ACCUMULATE_ROUNDED, BIAS_SUMS, CAP, STEEPEN)
