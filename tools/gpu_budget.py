@@ -1,6 +1,6 @@
 """Hold the CUDA kernels of each benchmark case to their budgets, from their machine code. It needs no GPU.
 
-python tools/gpu_budget.py [OPERATOR]... [--arch sm_90] [--simple]
+python tools/gpu_budget.py [OPERATOR]... [--arch sm_90]
 
 The status is 1 if a case is beyond a budget. The time on the host is only printed.
 """
@@ -53,7 +53,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR")
     parser.add_argument("--arch", action="append", choices=("sm_80", "sm_90"), help="by default both")
-    parser.add_argument("--simple", action="store_true", help="count the simple kernels instead")
     given, every = parser.parse_args(), cases.every()
     if unknown := sorted(set(given.operators) - {case.operator for case in every}):
         parser.error(
@@ -64,10 +63,10 @@ def main() -> None:
     ]
     faults, times = [], [" / ".join(f"{one:.0f}" for one in host_microseconds(case)) for case, _ in chosen]
     for arch in given.arch or ("sm_80", "sm_90"):
-        counting.prepare((call for _, calls in chosen for call in calls), arch, given.simple)
+        counting.prepare((call for _, calls in chosen for call in calls), arch)
         table = Table(*_COLUMNS, "Occupancy", "Blocks", title=arch, box=None, pad_edge=False)
         for (case, calls), time in zip(chosen, times, strict=True):
-            launches, kernels = counting.count(calls, arch, given.simple)
+            launches, kernels = counting.count(calls, arch)
             for number, row in enumerate(rows_of(kernels)):
                 table.add_row(*([""] * 3 if number else [case.name, str(launches), time]), *row)
             faults += [f"{arch}, {case.name}: {fault}" for fault in counting.faults(case, launches, kernels)]

@@ -83,10 +83,10 @@ def _spec(form: Form, arch: str, is_simple: bool) -> KernelSpec:
     return replace(spec, knobs=((SIMPLE.name, 1),)) if is_simple and SIMPLE in tuned.declared_now(spec) else spec
 
 
-def prepare(calls: Iterable[Call], arch: str, is_simple: bool) -> None:
+def prepare(calls: Iterable[Call], arch: str) -> None:
     """Compile and disassemble the kernels of `calls` side by side, which `count` would do one by one."""
     with ThreadPoolExecutor(host.usable_cpus()) as pool:
-        list(pool.map(_built, {_spec(form, arch, is_simple) for form in {form for form, _ in calls}}))
+        list(pool.map(_built, {_spec(form, arch, False) for form in {form for form, _ in calls}}))
 
 
 def count(calls: list[Call], arch: str, is_simple: bool = False) -> tuple[int, list[Kernel]]:

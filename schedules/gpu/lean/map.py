@@ -227,8 +227,8 @@ def _unit(program: Program, step: Map, span: Span) -> int:
 
 def visit(f: Kernel, step: Map, size: Expr, block: Expr, blocks: Expr, span: Span = Span.ONE) -> list[Cell]:
     """The loops of one of several blocks. They give this thread's sums, divided by `RUN`."""
-    # With several rows to a vector and results to hold, there are no registers to spare.
-    pins = span is Span.ONE or not step.stores
+    # With two rows to a vector and results to hold, there are no registers to spare.
+    pins = span is not Span.TWO or not step.stores
     with f.pinning(pins):
         loops, lanes, warp = _Loops(f, step, span), _unit(f.program, step, span), min(f.threads, 32)
     inputs = loops.inputs.streams.values()
@@ -262,9 +262,12 @@ def _spans(program: Program, step: Map) -> dict[Span, Count]:
     if lanes == 1 or all(field.axes == step.axes for field in fields):
         return {Span.ONE: Count(1)}
     width = Count(step.axes[1].name)
-    # The rarer usages get one kernel, which keeps the time to compile them short.
     spans = {Span.ONE: is_whole(width), Span.TWO: width > lanes - 1, Span.ANY: Count(1)}
-    return spans if program.is_first_usage else {Span.TWO: spans[Span.TWO]}
+    if lanes <= 4:
+        # Two rows for so few positions would save nothing.
+        del spans[Span.TWO]
+    # The rarer usages get one kernel, which keeps the time to compile them short.
+    return spans if program.is_first_usage else dict([*spans.items()][1:2])
 
 
 def schedule(program: Program, fused: Streaming) -> None:
