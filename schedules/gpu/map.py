@@ -51,9 +51,7 @@ class _Rows:
             if kind_of(field) == "array":
                 # The last vector may reach past the last row.
                 return f.array(name_of(field), field.dtype).load(least(row, f.slot(self._axes[0].name) - 1))
-            if kind_of(field) != "table":
-                return operands.get(field)
-            return f.look_up(field, *(values[given] for given in field.inputs[:2]))
+            return operands.get(field)
 
         values = f.values(supply)
         for field, cell in self._current.items():
@@ -127,21 +125,12 @@ class _Elements:
         partial = [field for field in fields if field.axes != step.axes]
         self._rows = _Rows(f, partial, step.axes) if partial else None
 
-    def _values(self, known: dict[Field, Expr]) -> Values:
-        def supply(field: Field) -> Expr | None:
-            if field in known or kind_of(field) != "table":
-                return known.get(field)
-            return self._f.look_up(field, *(values[given] for given in field.inputs[:2]))
-
-        values = self._f.values(supply)
-        return values
-
     def at(self, position: Expr, count: Expr) -> list[Values]:
         vectors = {field: memory.begin_read(position, count, self._lanes)() for field, memory in self._arrays.items()}
         vectors |= {field: reader.read(position) for field, reader in self._readers.items()}
         rows = self._rows.read(position, self._lanes) if self._rows else [{}] * self._lanes
         return [
-            self._values(known | {field: vector[lane] for field, vector in vectors.items()})
+            self._f.values((known | {field: vector[lane] for field, vector in vectors.items()}).get)
             for lane, known in enumerate(rows)
         ]
 

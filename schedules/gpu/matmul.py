@@ -115,13 +115,13 @@ def _join(program: Program, step: Matmul, parts: Split) -> None:
         deliver(f, step, at, f.let(at - row * f.slot(columns.name)), [total.value], small(1))
 
 
+def _may_pipeline(step: Matmul, machine: Machine) -> bool:
+    return machine.has_pipeline and tensor_cores.takes(step, machine, in_pieces=False)
+
+
 def own_knobs(step: Matmul, machine: Machine) -> tuple[Knob, ...]:
     """The further choices of a product that may be pipelined."""
-    return (
-        pipeline.KNOBS
-        if machine.has_pipeline and len(step.factor_types & set(dtypes.HALVES)) == len(step.factor_types) == 1
-        else ()
-    )
+    return pipeline.KNOBS if _may_pipeline(step, machine) else ()
 
 
 def schedule(program: Program, step: Matmul) -> None:
@@ -140,7 +140,7 @@ def schedule(program: Program, step: Matmul) -> None:
     chosen = program.derive("tiles", use_small.pick(tiles[1], tiles[2]))
     parts = _split(program, step, chosen)
     blocks = chosen * (parts.number if parts else 1)
-    may_pipeline = not is_simple and own_knobs(step, program.machine)
+    may_pipeline = not is_simple and _may_pipeline(step, program.machine)
     is_short = Count(product.inputs[0].axes[1].name) < _LONGEST_PIPELINED
     is_pipelined = program.derive("pipelined", pipeline.fits(step) & is_short if may_pipeline else Count(0))
     for scale, name, tasks in ((1, "small", use_small.pick(blocks, 0)), (2, "large", use_small.pick(0, blocks))):

@@ -170,8 +170,16 @@ class Kernel(Function):
         return self.let(least(extent, self.uniform(limits[axis]))) if axis in limits else extent
 
     def values(self, supply: Callable[[Field], Expr | None]) -> Values:
-        """An evaluator that asks `supply` only about fields with axes."""
-        return self.arithmetic.values(self, lambda field: supply(field) if field.axes else self.uniform(field))
+        """An evaluator that asks `supply` only about fields with axes. It reads a table that has no value there."""
+
+        def supplied(field: Field) -> Expr | None:
+            found = supply(field) if field.axes else self.uniform(field)
+            if found is None and kind_of(field) == "table":
+                return self.look_up(field, *(values[given] for given in field.inputs[:2]))
+            return found
+
+        values = self.arithmetic.values(self, supplied)
+        return values
 
     def store_results(
         self, stores: dict[str, Field], lanes: list[Values], at: Expr, count: Expr, stride: Expr = 1

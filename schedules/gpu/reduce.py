@@ -122,8 +122,6 @@ class Thread:
         def supply(field: Field) -> Expr | None:
             if kind_of(field) == "operand":
                 return self.operand(field)
-            if kind_of(field) == "table":
-                return f.look_up(field, *(values[given] for given in field.inputs[:2]))
             if kind_of(field) != "array":
                 return self.known.get(field)
             value = f.zero(field.dtype)
@@ -131,8 +129,7 @@ class Thread:
                 value.set(f.array(name_of(field), field.dtype).load(self.result))
             return value.value
 
-        values = f.values(supply)
-        return values
+        return f.values(supply)
 
     def takes_part(self, work: Pass) -> Expr:
         """Whether this thread has anything to do in a pass."""

@@ -105,6 +105,19 @@ def test_alignment_changes_no_bit(random, request, emulator, dtype):
     assert roles(emulator) >= {"lean_map", "lean_map_in_two_rows", "lean_along_reduce", "lean_piece"}
 
 
+def test_unaligned_boxes_change_no_bit(random, request, emulator):
+    corners = np.float32(random.random((2, 71, 4)) + np.array([0, 0, 1, 1])).reshape(2, -1)
+    with libraries.opened("torch-emulated", request) as library:
+        found = []
+        for by in (0, 1):
+            boxes = [library.put(np.pad(one, (by, 0)))[by:].view(71, 4) for one in corners]
+            loss, (gradient, _) = tvmops.box_iou_loss_and_grad(*boxes, reduction="sum")
+            found.append([library.get(loss), library.get(gradient)])
+    for pair in zip(*found, strict=True):
+        assert_same(*pair)
+    assert roles(emulator) == {"lean_map", "scalars"}
+
+
 def test_other_calls_and_the_knob_take_the_simple_kernels(random, emulator):
     x, z = normal(random, 30, 40), random.random((30, 40), np.float32)
     lean = entropy(x, z, reduction="sum", target="cuda")

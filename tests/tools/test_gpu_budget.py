@@ -1,10 +1,16 @@
 """The budgets of GPU kernels hold for one case of each pattern, and the count can fail."""
 
+from unittest import mock
+
 import pytest
 
-from budget import cases, counting
 from budget.machine_code import Code, Resources
 from helpers import command
+from tvmops.tracing.functions import OPERATORS
+
+# The cases define users' operators, which other tests must not meet.
+with mock.patch.dict(OPERATORS):
+    from budget import cases, counting
 
 SAMPLE = """
 .text.sample:

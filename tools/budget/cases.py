@@ -51,7 +51,8 @@ class Case(NamedTuple):
         return [one.requires_grad_() if at < self.gradients else one for at, one in enumerate(made)]
 
     def forward(self, arguments: list[Any]) -> Callable[[], Any]:
-        function, options = ops.catalogue()[self.operator].functions[0], self.benchmark.options
+        function = getattr(bench_own_operators, self.operator, None) or ops.catalogue()[self.operator].functions[0]
+        options = self.benchmark.options
         return lambda: function(*arguments, **options)
 
     def step(self, arguments: list[Any]) -> None:

@@ -40,7 +40,7 @@ class _Inputs:
 
     def __init__(self, f: Kernel, step: Map, roots: Sequence[Field], span: Span) -> None:
         fields = [field for field in reachable(roots, stop=functools.partial(is_read_by, step)) if field.axes]
-        self._f, self._span, self._axes, usage = f, span, step.axes, f.program.usage
+        self._f, self._span, usage = f, span, f.program.usage
         own = [field for field in fields if field.axes == step.axes and kind_of(field) in ("array", "operand")]
         self._repeated = {one: operands.Repeated(f, one) for one in own if name_of(one) in usage.repeated}
         self._cells = [field for field in fields if kind_of(field) == "cell"]
@@ -65,15 +65,6 @@ class _Inputs:
                 if kind_of(one) == "operand"
             }
 
-    def _values(self, known: Callable[[Field], Expr | None]) -> Values:
-        def supply(field: Field) -> Expr | None:
-            if (found := known(field)) is not None or kind_of(field) != "table":
-                return found
-            return self._f.look_up(field, *(values[given] for given in field.inputs[:2]))
-
-        values = self._f.values(supply)
-        return values
-
     def _row(self, row: Expr, column: Expr) -> dict[Field, Expr]:
         """The fields of a row, and for each test of the index how far past `column` it holds."""
 
@@ -82,7 +73,7 @@ class _Inputs:
                 return self._f.array(name_of(field), field.dtype).load(wide(row))
             return self._per_row[field].at(row) if field in self._per_row else None
 
-        values = self._values(known)
+        values = self._f.values(known)
         found = {field: values[field] for field in self._of_rows} | dict.fromkeys(self._columns, column)
         found |= {field: self._f.let(tirx.Cast(field.dtype, column)) for field in self._numbered}
         for test, value in self._matches.items():
@@ -128,7 +119,7 @@ class _Inputs:
                 )
             for lane, own in enumerate(known):
                 own.update({field: values[lane] for field, values in read.items()})
-            found.append([self._values(own.get) for own in known])
+            found.append([self._f.values(own.get) for own in known])
         return found
 
 
@@ -178,14 +169,7 @@ class _Loops:
         units = self._careful.read(positions, lanes, aligned[0])
         self._add(self._runs(self._terms, [values for unit in units for values in unit], is_scaled=True), 1)
         moves = self._writing(self._step.stores, list(zip(positions, units, strict=True)))
-        self._store(moves, aligned[1])
-
-    def _store(self, moves: Sequence[Callable[[bool], None]], is_aligned: Expr | None) -> None:
-        if is_aligned is None:
-            for move in moves:
-                move(False)
-        elif moves:
-            streams.either_way(self._f, is_aligned, moves)
+        streams.either_way(self._f, aligned[1], moves)
 
     def trip(self, first: Expr, count: int, distance: int, lanes: int, aligned: Sequence[Expr]) -> None:
         """Take `count` units of `lanes` positions, which lie `distance` positions apart."""
@@ -208,7 +192,7 @@ class _Loops:
             self.careful([f.let(first + (number >> lanes.bit_length() - 1) * distance + (number & lanes - 1))])
         with f.otherwise():
             self._add(runs, 1 / RUN)
-            self._store(moves, aligned[1])
+            streams.either_way(f, aligned[1], moves)
 
 
 def _one_by_one(f: Kernel, loops: _Loops, first: Expr, count: Expr, block: Expr, blocks: Expr) -> None:

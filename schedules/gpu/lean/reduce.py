@@ -289,7 +289,8 @@ def schedule(program: Program, step: Reduce) -> None:
         # The rarer usages get one kernel, which keeps the time to compile them short.
         kinds = [(Along, Count(1))]
     has_peak = any(kind_of(field) == "peak" for work in template.passes for field in work.reductions)
-    may_split = not (has_peak or step.sums or template.passes[-1].stores if template.passes else True)
+    # Only a norm or a sum is often long with few results. Each further launch for a cut axis takes time to compile.
+    may_split = bool(template.passes) and not (has_peak or step.sums or template.passes[-1].stores)
     if not may_split:
         program.requirements.append(template.chunks.equals(1) | (length < template.members * _LONGEST_UNCUT + 1))
         template.chunk, template.chunks = program.derive("chunk", length), Count(1)

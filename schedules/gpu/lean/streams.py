@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -9,7 +10,7 @@ from tvm import tirx
 
 from tvmops import dtypes
 from tvmops.formats.spec import Knob
-from tvmops.lang.field import Field, Value, reachable
+from tvmops.lang.field import Field, Value
 from tvmops.lang.storage import stored_as
 from tvmops.schedules.builder import Cell, Expr
 from tvmops.schedules.fields import Values, columns_of, kind_of, name_of
@@ -92,7 +93,7 @@ class Stream:
 
     def writing(self, at: Expr, elements: Sequence[tuple[Values, Field]]) -> Callable[[bool], None]:
         """Compute `elements`. The function stores them, given whether their address is aligned."""
-        f, fields = self._f, [field for _, field in elements]
+        f = self._f
         if not self.fills_vectors(len(elements)):
             values = [lane[field] for lane, field in elements]
 
@@ -101,8 +102,8 @@ class Stream:
                     f.call("store_one", self._base, at + number, value)
 
             return store
-        if all(field.operation.startswith("float32_to_") for field in fields):
-            name, wide = f"pair_to_{fields[0].operation[11:-2]}", [lane[field.inputs[0]] for lane, field in elements]
+        if (rounding := elements[0][1].operation.removesuffix("()")).startswith("float32_to_"):
+            name, wide = rounding.replace("float32", "pair"), [lane[field.inputs[0]] for lane, field in elements]
             words = [tirx.call_pure_extern("uint32", name, *pair) for pair in zip(wide[::2], wide[1::2], strict=True)]
         else:
             words = self._memory.pack([lane[field] for lane, field in elements])
@@ -123,15 +124,15 @@ def all_aligned(f: Kernel, streams: Iterable[Stream], at: Expr) -> Expr:
 
 
 def either_way(f: Kernel, is_aligned: Expr | None, moves: Iterable[Callable[[bool], None] | None]) -> None:
-    """Make `moves` as vectors or else by narrower accesses. With None for `is_aligned` they are single elements."""
+    """Make `moves` as vectors or else by narrower accesses. With None for `is_aligned`, always by those."""
     present = [move for move in moves if move]
-    with f.when(tirx.const(True) if is_aligned is None else is_aligned):
-        for move in present:
-            move(True)
     if is_aligned is not None:
-        with f.otherwise():
+        with f.when(is_aligned):
             for move in present:
-                move(False)
+                move(True)
+    with contextlib.nullcontext() if is_aligned is None else f.otherwise():
+        for move in present:
+            move(False)
 
 
 def load_all(f: Kernel, is_aligned: Expr | None, starts: Iterable[Callable[[bool], None] | None]) -> None:
@@ -139,7 +140,7 @@ def load_all(f: Kernel, is_aligned: Expr | None, starts: Iterable[Callable[[bool
 
     def keep_branch(as_vectors: bool) -> None:
         # The assembler would turn a branch of a few words into predicates, and then put a load behind the first use.
-        if not as_vectors and f.program.lanes <= 4:
+        if not as_vectors and is_aligned is not None and f.program.lanes <= 4:
             f.call("keep_branch")
 
     either_way(f, is_aligned, [keep_branch, *starts])
@@ -163,15 +164,13 @@ def matches(fields: Iterable[Field], along: object) -> Mapping[Field, Field]:
     return found
 
 
+def _is_index(field: Field) -> bool:
+    return any(map(_is_index, field.inputs)) if field.operation == "same" else kind_of(field) == "index"
+
+
 def numbered(fields: Iterable[Field]) -> list[Field]:
     """The index along a row as float32. Up to `EXACT_COLUMNS`, an addition gives that of the next lane."""
-    casts = (field for field in fields if (field.operation, field.dtype) == ("cast", "float32"))
-    return [
-        one
-        for one in casts
-        if [*map(kind_of, reachable([one]))] in (["index", ""], ["index", "", ""])
-        and one.inputs[0].operation in ("", "same")
-    ]
+    return [one for one in fields if (one.operation, one.dtype) == ("cast", "float32") and _is_index(one.inputs[0])]
 
 
 def add(f: Kernel, run: Cell, values: Values, term: Field) -> None:

@@ -14,7 +14,7 @@ from tvmops import dtypes
 from tvmops.arrays import device
 from tvmops.arrays.array import Array, Slots, address_of
 from tvmops.arrays.strides import one_stride
-from tvmops.formats.spec import Entry, Form, Kernel, Kind, Param, params, sizes, usual
+from tvmops.formats.spec import TARGETS, Entry, Form, Kernel, Kind, Param, params, sizes, usual
 from tvmops.lang.graph import MOST_ARGUMENT_ARRAYS, MOST_PACKED_ARRAYS, PIECE, Graph, Step
 from tvmops.runtime import older_bundles
 from tvmops.runtime.places import HOST, Place, Pointer, Stream
@@ -99,6 +99,11 @@ def _on_opencl(dtype: str, arrays: Sequence[Array], _: Sequence[int]) -> Iterato
         yield Table(dtype, pieces, (sum(one.size for one in some), pieces, *listed, *padding))
 
 
+def _target(place: Place) -> str:
+    """Whose tables it takes. A tracer's rehearsal is on no target, and any device's will do for it."""
+    return place.device.target if place.device.target in TARGETS else "opencl"
+
+
 def _stride(one: Array) -> int:
     """The elements from each of its elements to the next, in some order. 0 if a table cannot hold it."""
     if one.start is None or one.order():
@@ -127,7 +132,7 @@ class Tabled:
                 held[at], strides[at] = device.copy(one), 1
                 self.copies.append((one, held[at]))
             self._by_type[one.dtype].append(at)
-        make = {"llvm": _on_host, "cuda": _on_cuda, "opencl": _on_opencl}[place.device.target]
+        make = {"llvm": _on_host, "cuda": _on_cuda, "opencl": _on_opencl}[_target(place)]
         self._array = held.__getitem__
         self._tables = {
             dtype: list(make(dtype, [held[at] for at in alike], [strides[at] for at in alike]))
@@ -157,7 +162,7 @@ class Tabled:
         found, apart = [], list(self._apart)
         for dtype, alike in self._by_type.items():
             if kernel := older_bundles.optional(
-                self.place, Form(by_target[self.place.device.target], dtype, *kind_of(dtype))
+                self.place, Form(by_target[_target(self.place)], dtype, *kind_of(dtype))
             ):
                 found += [(kernel, table) for table in self._tables[dtype]]
             else:
