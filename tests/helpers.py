@@ -26,7 +26,7 @@ from tvmops.checks import accuracy
 from tvmops.cli import main
 from tvmops.formats.spec import Entry, KernelSpec, Kind, Usage, params
 from tvmops.lang.graph import Map
-from tvmops.runtime import kernels, places
+from tvmops.runtime import interpreter, kernels, places
 from tvmops.tracing.functions import OPERATORS
 
 ROOT = Path(__file__).parent.parent
@@ -113,6 +113,29 @@ def loading(change):
         mock.patch.dict(kernels.prepared, clear=True),
     ):
         yield
+
+
+@contextlib.contextmanager
+def simple_kernels():
+    """On a device, no call takes lean kernels. Unlike the knob `simple`, this compiles nothing new."""
+    start = interpreter.Interpreter.__init__
+
+    def changed(self, entry, plan, *rest):
+        lean = [name for name, _ in plan.derived if name.startswith("taken")][:-1]
+        derived = tuple((name, 0 if name in lean else size) for name, size in plan.derived)
+        start(self, entry, dataclasses.replace(plan, derived=derived), *rest)
+
+    with loading(lambda _: {}), mock.patch.object(interpreter.Interpreter, "__init__", changed):
+        yield
+
+
+def assert_same_unless_lean(pairs):
+    """`pairs()` gives float32 results of calls that may differ in taking lean kernels. Nothing else changes a bit."""
+    for got, expected in pairs():
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6 * np.abs(expected).max(), strict=True)
+    with simple_kernels():
+        for got, expected in pairs():
+            assert_same(got, expected)
 
 
 def require_program(name):

@@ -8,7 +8,18 @@ import torch
 
 import libraries
 import tvmops
-from helpers import as_last_out, assert_close, assert_same, call_with, entropy, every_function, focal, normal, sweep
+from helpers import (
+    as_last_out,
+    assert_close,
+    assert_same,
+    assert_same_unless_lean,
+    call_with,
+    entropy,
+    every_function,
+    focal,
+    normal,
+    sweep,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -29,15 +40,25 @@ def library(request):
         yield opened
 
 
-def assert_as_from_the_host(library, arrange, function, arguments, options):
-    """The bits are those for contiguous host arrays, which the tests of accuracy use."""
+def beside_the_host(library, arrange, function, arguments, options):
+    """Each result, with that for contiguous host arrays, which the tests of accuracy use."""
     expected = call_with(lambda v: arrange(v).copy(), function, arguments, {**options, "target": library.target})
     results = call_with(lambda values: library.put(arrange(values)), function, arguments, options)
-    for got, wanted in zip(results, expected, strict=True):
-        assert_same(library.get(got), wanted)
+    return [(library.get(got), wanted) for got, wanted in zip(results, expected, strict=True)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+def assert_as_from_the_host(library, arrange, *call):
+    for got, wanted in beside_the_host(library, arrange, *call):
+        assert_same(got, wanted)
+
+
+def assert_strides_are_followed(random, library, arrange):
+    """For layouts that kernels read in place."""
+    calls = every_function(random)
+    assert_same_unless_lean(lambda: [pair for call in calls for pair in beside_the_host(library, arrange, *call)])
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "transposed"])
 @pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_layout(random, library, layout):
     for call in every_function(random):
@@ -45,9 +66,13 @@ def test_layout(random, library, layout):
 
 
 @pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
+def test_transposed(random, library):
+    assert_strides_are_followed(random, library, np.asfortranarray)
+
+
+@pytest.mark.parametrize("library", sweep(NAMES, NAMES[1:]), indirect=True)
 def test_zero_strides(random, library):
-    for call in every_function(random):
-        assert_as_from_the_host(library, lambda values: np.broadcast_to(values[:1], values.shape), *call)
+    assert_strides_are_followed(random, library, lambda values: np.broadcast_to(values[:1], values.shape))
 
 
 @pytest.mark.parametrize("dtype", sweep([np.float16, np.float64], [np.float16]))

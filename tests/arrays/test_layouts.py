@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvmops
-from helpers import as_last_out, assert_same, call_with, entropy, every_function, focal, normal
+from helpers import as_last_out, assert_same, assert_same_unless_lean, call_with, entropy, every_function, focal, normal
 from tvmops.arrays import ndarray, overlap
 
 
@@ -59,10 +59,12 @@ def test_zero_strides(random, default_target):
     def repeated(values):
         return np.broadcast_to(values[:1], values.shape)
 
-    for call in every_function(random):
-        copies = call_with(lambda values: repeated(values).copy(), *call)
-        for got, expected in zip(call_with(repeated, *call), copies, strict=True):
-            assert_same(got, expected)
+    def pairs():
+        for call in every_function(random):
+            copies = call_with(lambda values: repeated(values).copy(), *call)
+            yield from zip(call_with(repeated, *call), copies, strict=True)
+
+    assert_same_unless_lean(pairs)
 
 
 def test_an_unaligned_input_is_read_in_place(random):

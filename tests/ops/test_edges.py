@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tvmops
-from helpers import assert_close, assert_same, entropy, focal, normal
+from helpers import assert_close, assert_same, assert_same_unless_lean, entropy, focal, normal
 
 pytestmark = pytest.mark.usefixtures("default_target")
 
@@ -165,7 +165,7 @@ def test_sample_weight_of_a_square_batch_is_per_row_for_classes_only():
 
 def test_class_0_is_foreground_with_a_single_class():
     x = np.float32([[5], [5]])
-    assert_same(entropy(x, [0, 1], label_kind="class"), entropy(x, [[1], [0]]))
+    assert_same_unless_lean(lambda: [(entropy(x, [0, 1], label_kind="class"), entropy(x, [[1], [0]]))])
 
 
 def test_ignore_index_is_compared_exactly():
@@ -237,7 +237,7 @@ def test_a_nan_in_a_product_stays_in_its_row():
 def test_upstream_gradients_broadcast(random):
     x, z, up = normal(random, 4, 5), random.random((4, 5), np.float32), normal(random, 5)
     full, y = np.tile(up, (4, 1)), normal(random, 5, 5)
-    assert_same(tvmops.sigmoid_focal_loss_grad(up, x, z), tvmops.sigmoid_focal_loss_grad(full, x, z))
+    assert_same_unless_lean(lambda: [[tvmops.sigmoid_focal_loss_grad(one, x, z) for one in (up, full)]])
     assert_same(tvmops.mul_grad(up, x, y)[1], tvmops.mul_grad(full, x, y)[1])
     cube = normal(random, 4, 3, 5)
     assert_same(tvmops.p_norm_grad(up, cube, axis=1), tvmops.p_norm_grad(full, cube, axis=1))

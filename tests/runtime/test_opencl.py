@@ -143,7 +143,7 @@ def test_a_launch_is_cut_to_the_largest_grid(random, monkeypatch):
 def test_a_kernel_that_allows_fewer_work_items_is_built_again(random, monkeypatch):
     sizes, launch = set(), opencl.Queue.launch
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 100)
-    monkeypatch.setattr(opencl.Queue, "launch", lambda *given: sizes.add(given[3]) or launch(*given))
+    monkeypatch.setattr(opencl.Queue, "launch", lambda *given: sizes.add(given[1][1]) or launch(*given))
     with loading(lambda _: {}):
         assert_accurate("label_smooth", Case((normal(random, 300, 70),), {}), target="opencl")
     assert sizes == {64}

@@ -64,7 +64,7 @@ def test_a_prepared_step_has_the_bits_of_the_first(random, emulator, long_way, l
     batches = [(normal(random, 9, 40), random.integers(0, 40, 9)) for _ in range(2)]
     with on_gpu(emulator):
         expected = [step(*batch) for batch in batches]
-        for _ in range(2 * SIGHTINGS):
+        for _ in range(3 * SIGHTINGS):
             step(*batches[0])
         long_way.clear()
         emulator.calls.clear()
@@ -84,7 +84,7 @@ def test_a_prepared_call_notices_alignment_and_the_context(random, emulator, lon
     with on_gpu(emulator):
         flat, y = (allowed(put(np.float32(random.integers(-4, 5, shape))).bfloat16()) for shape in (65, (8, 8)))
         aligned, unaligned = flat[:64].view(8, 8), flat[1:].view(8, 8)
-        for _ in range(SIGHTINGS):
+        for _ in range(3 * SIGHTINGS):
             multiply(aligned)
         assert multiply(aligned) == ({"small_pipeline"}, 0)
         assert multiply(unaligned) == ({"small_tiles"}, 1)
@@ -97,7 +97,7 @@ def test_a_prepared_call_follows_the_current_stream(random, emulator, long_way, 
     current, x = [libraries.STREAM], put(normal(random, 5))
     with on_gpu(emulator), monkeypatch.context() as patch:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current[0])
-        for _ in range(SIGHTINGS):
+        for _ in range(3 * SIGHTINGS):
             tvmops.p_norm(x)
         current[0], emulator.streams[2**40] = 2**40, libraries.DEVICE
         long_way.clear()
@@ -113,7 +113,7 @@ def test_a_known_list_is_clipped_where_it_now_lies(random, emulator):
     lists = [[normal(random, size) for size in (5, 300, 1, 77)] for _ in range(2)]
     with on_gpu(emulator):
         expected = clipped(lists[1])
-        for _ in range(SIGHTINGS):
+        for _ in range(3 * SIGHTINGS):
             clipped(lists[0])
         assert any(memo.replays for key, memo in kernels.prepared.items() if key[0] == "list")
         for got, first in zip(clipped(lists[1]), expected, strict=True):
