@@ -35,6 +35,9 @@ from tvmops.tracing import replay
 from tvmops.tracing.functions import of
 from tvmops.tracing.recording import describe
 
+#: A bundle for a CPU with bfloat16 instructions also has the architecture without them.
+BUILT = sorted({host.base(HOST), HOST})
+
 
 @pytest.fixture
 def bundle(tmp_path):
@@ -215,7 +218,7 @@ def test_what_is_no_bundle_is_refused_with_its_cause(bundle, name, cause):
 
 def test_verify_checks_just_what_a_bundle_holds(without_jit):
     bundle = bundle_of('{"call": "p_norm", "x": "float32[2]", "gradient": false}')
-    count = sum(map(len, manifest.read(bundle).kernels[HOST].values()))
+    count = sum(len(choices) for arch in BUILT for choices in manifest.read(bundle).kernels[arch].values())
     without_jit()
     output = command("verify", "--bundle", bundle)
     assert re.search(r"^p_norm +float32 .* ok$", output, re.MULTILINE)
@@ -247,8 +250,8 @@ def test_verify_reports_a_bundle_s_kernel_that_no_case_reaches(bundle):
     rewrite(bundle, lambda fields: fields["kernels"].update(riscv=fields["kernels"][HOST]))
     output = command_here("verify", "--bundle", bundle, status=1)
     assert "The code for riscv is left out" in output
-    assert re.findall("No case reaches the kernel (.*)", output) == [
-        f"label_smooth.gradient.general.float32 for {HOST}."
+    assert sorted(re.findall("No case reaches the kernel (.*)\\.", output)) == [
+        f"label_smooth.gradient.general.float32 for {arch}" for arch in BUILT
     ]
 
 
