@@ -18,7 +18,7 @@ from tvmops.ops.declaration import (
     declare,
 )
 from tvmops.ops.families.sigmoid_loss import SigmoidLoss, entries
-from tvmops.ops.families.sigmoid_steps import Edges, Formula, Labels, Terms
+from tvmops.ops.families.sigmoid_steps import Balance, Edges, Formula, Labels, Terms
 
 #: A power multiplies the error of its base by gamma. Above this, float32 arithmetic would miss the bound.
 _LARGEST_NARROW_GAMMA = 8
@@ -26,47 +26,53 @@ _LARGEST_NARROW_GAMMA = 8
 _LARGEST_GAMMA = 1e300
 
 
-def _class_terms(graph: Graph, x: Field, hot: Field, weight: Field, edges: Edges) -> Terms:
+def _class_terms(graph: Graph, x: Field, hot: Field, balance: Balance, edges: Edges) -> Terms:
     """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
     gamma, parts = graph.number("gamma"), logistic(x, coarse=True)
-    s = where(hot, -x, x)
-    wrong = s > 0
-    error, confidence = where(wrong, parts.high, parts.low), where(wrong, parts.low, parts.high)
-    softplus = at_least(s, 0) + parts.tail
+    if graph.is_lean:
+        # On a GPU, a choice between a value and one more operation on it costs only that operation.
+        wrong, steepest = (x > 0) ^ hot, parts.high * gamma.astype(x.dtype)
+        softplus, margin = where(wrong, parts.magnitude + parts.tail, parts.tail), where(wrong, 0, parts.magnitude)
+        steepness = where(wrong, steepest * parts.decay, steepest)
+    else:
+        s = where(hot, -x, x)
+        wrong, softplus, margin = s > 0, at_least(s, 0) + parts.tail, at_least(-s, 0)
+        steepness = where(wrong, parts.low, parts.high) * gamma.astype(x.dtype)
+    error = where(wrong, parts.high, parts.low)
     if graph.variant.endswith("square"):
         focus = error * error
     else:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
-        focus = exp2_of_product(gamma * -LOG2_E, finite(at_least(-s, 0)), parts.tail, coarse=True)
-    slope = fma(confidence * gamma.astype(x.dtype), edges.finite(softplus), error)
-    return Terms(softplus, where(hot, -slope, slope), weight, focus)
+        focus = exp2_of_product(gamma * -LOG2_E, finite(margin), parts.tail, coarse=True)
+    return Terms(softplus, fma(steepness, edges.finite(softplus), error), balance, focus, is_mirrored=True)
 
 
-def _dense_terms(graph: Graph, x: Field, z: Field, weight: Field, edges: Edges) -> Terms:
+def _dense_terms(graph: Graph, x: Field, z: Field, balance: Balance, edges: Edges) -> Terms:
     """``error^γ · entropy``, as functions of |x| and of the label's mass on each side of the prediction."""
     # A higher power would multiply the error of coarse parts beyond the bound.
     gamma, parts = graph.number("gamma"), logistic(x, coarse=graph.variant.endswith("square"))
     positive, rest = x.view(FORMATS[x.dtype].signed) >= 0, 1 - z
     against, agreeing = where(positive, rest, z), where(positive, z, rest)
-    missed, doubt = against * parts.high, agreeing * parts.low
-    error, entropy = missed + doubt, parts.tail + edges.times(against, parts.magnitude)
+    if graph.is_lean:
+        error, gap = (fma(one, parts.decay, against) * parts.high for one in (agreeing, -agreeing))
+    else:
+        missed, doubt = against * parts.high, agreeing * parts.low
+        error, gap = missed + doubt, missed - doubt
+    entropy = parts.tail + edges.times(against, parts.magnitude)
     error_slope = (against - agreeing) * parts.high * parts.low
     bounded, gamma_narrow = edges.finite(entropy), gamma.astype(x.dtype)
     if graph.variant.endswith("square"):
         # One of the two factors goes into the slope, which spares it a division.
-        slope = fma(bounded, error_slope * gamma_narrow, error * (missed - doubt))
-        return Terms(edges.times(error, entropy), with_sign_of(x, slope), weight, error)
+        slope = fma(bounded, error_slope * gamma_narrow, error * gap)
+        return Terms(edges.times(error, entropy), with_sign_of(x, slope), balance, error)
     error = at_least(error, FORMATS[x.dtype].smallest)
-    slope = fma(bounded, error_slope / error * gamma_narrow, missed - doubt)
-    return Terms(entropy, with_sign_of(x, slope), weight, power(error, gamma))
+    slope = fma(bounded, error_slope / error * gamma_narrow, gap)
+    return Terms(entropy, with_sign_of(x, slope), balance, power(error, gamma))
 
 
 def _terms(graph: Graph, x: Field, labels: Labels, edges: Edges) -> Terms:
-    positive, negative = (graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative"))
-    if labels.row_class is None:
-        balance = fma(labels.target, positive, (1 - labels.target) * negative)
-        return _dense_terms(graph, x, labels.target, balance, edges)
-    return _class_terms(graph, x, labels.target, where(labels.target, positive, negative), edges)
+    balance = Balance(*(graph.number(name).astype(x.dtype) for name in ("alpha_positive", "alpha_negative")))
+    return (_dense_terms if labels.row_class is None else _class_terms)(graph, x, labels.target, balance, edges)
 
 
 def _class_weight(graph: Graph, row_class: Field) -> list[Field]:

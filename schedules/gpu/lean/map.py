@@ -187,7 +187,9 @@ class _Loops:
         doubts += [
             tirx.Not(f.arithmetic.function("fabs", f.program.precision, run.value) < infinity) for run, _ in runs
         ]
-        is_doubtful = functools.reduce(tirx.bitwise_or, doubts, tirx.const(False))
+        # One instruction tests two numbers for NaN, if the compiler finds them side by side.
+        pairs = (functools.reduce(tirx.bitwise_or, doubts[first : first + 2]) for first in range(0, len(doubts), 2))
+        is_doubtful = functools.reduce(tirx.bitwise_or, pairs, tirx.const(False))
         with f.when(is_doubtful), f.pinning(False), f.rolled(small(count * lanes)) as number:
             self.careful([f.let(first + (number >> lanes.bit_length() - 1) * distance + (number & lanes - 1))])
         with f.otherwise():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tvmops.formats.labels import COUNT_LATE, IGNORE_INDEX, IGNORE_NEGATIVE, NEGATIVE_IS_BACKGROUND
-from tvmops.lang.field import Field, at_least, at_most, constant, is_nan, where
+from tvmops.lang.field import Field, at_least, at_most, constant, fma, is_nan, where
 from tvmops.lang.graph import Axes, Graph, Map, Shortcut, Step, position, total
 from tvmops.lang.vector_math import FORMATS, choose, finite, scaled, times
 from tvmops.ops.families.loss_steps import divisor_of, has_rule, is_ignored, reciprocal, reduced_results, refusal
@@ -38,6 +38,21 @@ class Edges(NamedTuple):
 _NO_EDGES = Edges(operator.mul, operator.mul, lambda x: x)
 
 
+class Balance(NamedTuple):
+    """A factor, by its values for the labels 1 and 0."""
+
+    positive: Field
+    negative: Field
+
+    def times(self, factor: Field) -> Balance:
+        return Balance(factor * self.positive, factor * self.negative)
+
+    def at(self, labels: Labels) -> Field:
+        if labels.row_class is None:
+            return fma(labels.target, self.positive, (1 - labels.target) * self.negative)
+        return where(labels.target, *self)
+
+
 class Terms(NamedTuple):
     """A loss is ``balance · focus · value``, and its derivative by the logit ``balance · focus · slope``.
 
@@ -46,8 +61,10 @@ class Terms(NamedTuple):
 
     value: Field
     slope: Field
-    balance: Field | None = None
+    balance: Balance | None = None
     focus: Field | None = None
+    #: Whether `slope` is by the negated logit at a row's class.
+    is_mirrored: bool = False
 
 
 def _product(first: Field, second: Field | None) -> Field:
@@ -133,15 +150,24 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
         weight = weight_by(edges.scaled if graph.is_lean else scaled)
-        factor = weight if terms.balance is None else edges.scaled(weight, terms.balance)
+        # A lean shortcut multiplies the balance's two values, which many elements share.
+        shared = terms.balance.times(weight) if terms.balance and graph.is_lean and edges is _NO_EDGES else None
+        if shared:
+            factor = shared.at(labels)
+        else:
+            factor = edges.scaled(weight, terms.balance.at(labels)) if terms.balance else weight
         if loss:
             values.append(masked(edges.scaled(_product(factor, terms.focus), terms.value)))
             stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
         if gradient:
+            if shared:
+                signed = Balance(-shared.positive, shared.negative) if terms.is_mirrored else shared
+                scale, slope = signed.times(upstream).at(labels), terms.slope
+            else:
+                scale = edges.scaled(factor, upstream)
+                slope = where(labels.target, -terms.slope, terms.slope) if terms.is_mirrored else terms.slope
             # Only a loss without a focus can have an infinite slope, from an infinite weight of its own.
-            scale = edges.scaled(factor, upstream)
-            slope = edges.scaled(scale, terms.slope) if terms.focus is None else scale * terms.focus * terms.slope
-            values.append(masked(slope))
+            values.append(masked(edges.scaled(scale, slope) if terms.focus is None else scale * terms.focus * slope))
             stores["dlogits"] = graph.result(values[-1])
         return stores, values
 
