@@ -60,7 +60,7 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
         {"format": 1, "call": "clip_by_global_norm_", "arrays": ["float32[7, 5]"], "max_norm": 1e9, "gradient": False},
     ]
     command_here("compile", "--workloads", calls, "--arch", host.architectures()[-1], "-o", bundle)
-    (held,) = manifest.read(bundle).kernels.values()
+    held = manifest.read(bundle).kernels[host.architectures()[-1]]
     assert {name for name in held if not name.startswith("layout.")} == {
         "mul.forward.general.bfloat16",
         *(f"sigmoid_focal_loss.{step}.class-plain-square.float32" for step in ("forward", "gradient", "both")),
