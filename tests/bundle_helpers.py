@@ -13,6 +13,8 @@ from tvmops.formats import manifest
 from tvmops.runtime import host
 
 HOST = host.architectures()[-1]
+#: A bundle for a CPU with bfloat16 instructions also has the architecture without them.
+BUILT = sorted({host.base(HOST), HOST})
 _FOLDER = tempfile.TemporaryDirectory(prefix="tvmops-bundles-")
 
 

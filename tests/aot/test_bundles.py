@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import tvmops
-from bundle_helpers import HOST, bundle_of, command_here, reordered, rewrite, smoothing_bundle
+from bundle_helpers import BUILT, HOST, bundle_of, command_here, reordered, rewrite, smoothing_bundle
 from emulator.driver import Emulator
 from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program, sweep
 from tvmops import dtypes, ops
@@ -34,9 +34,6 @@ from tvmops.runtime import artifact, bundles, host, kernels, llvm
 from tvmops.tracing import replay
 from tvmops.tracing.functions import of
 from tvmops.tracing.recording import describe
-
-#: A bundle for a CPU with bfloat16 instructions also has the architecture without them.
-BUILT = sorted({host.base(HOST), HOST})
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bundle_helpers import command_here, reordered
+from bundle_helpers import BUILT, HOST, command_here, reordered
 from helpers import ROOT, command, python
 from tvmops.arrays import device
 from tvmops.formats import manifest, workloads
@@ -59,9 +59,10 @@ def test_a_program_runs_from_a_bundle_of_just_its_calls(tmp_path):
         {"format": 1, "call": "p_norm", "x": "float16[2, 3, 4]", "p": "inf", "axis": [0, 2], "gradient": False},
         {"format": 1, "call": "clip_by_global_norm_", "arrays": ["float32[7, 5]"], "max_norm": 1e9, "gradient": False},
     ]
-    command_here("compile", "--workloads", calls, "--arch", host.architectures()[-1], "-o", bundle)
-    held = manifest.read(bundle).kernels[host.architectures()[-1]]
-    assert {name for name in held if not name.startswith("layout.")} == {
+    command_here("compile", "--workloads", calls, "--arch", HOST, "-o", bundle)
+    held = manifest.read(bundle).kernels
+    assert sorted(held) == BUILT
+    assert {name for name in held[HOST] if not name.startswith("layout.")} == {
         "mul.forward.general.bfloat16",
         *(f"sigmoid_focal_loss.{step}.class-plain-square.float32" for step in ("forward", "gradient", "both")),
         "sigmoid_focal_loss.rescale.general.float32",
