@@ -24,6 +24,8 @@ class Machine(NamedTuple):
     float64: bool
     #: The types that tensor cores multiply.
     tensor_types: tuple[str, ...]
+    #: Whether it has ``wgmma``.
+    has_warpgroups: bool = False
 
     @property
     def has_shuffles(self) -> bool:
@@ -43,7 +45,7 @@ class Machine(NamedTuple):
 def machine_of(target: str, arch: str) -> Machine:
     """The machine that an architecture's name stands for."""
     if target == "cuda" and (match := re.fullmatch(r"sm_([0-9]{2,3})", arch)) and int(match[1]) >= 75:
-        return Machine(1024, 32, True, dtypes.HALVES if int(match[1]) >= 80 else ("float16",))
+        return Machine(1024, 32, True, dtypes.HALVES if int(match[1]) >= 80 else ("float16",), arch == "sm_90")
     if target == "opencl" and (match := re.fullmatch(r"group(16|32|64|128|256)(-nofp64)?", arch)):
         return Machine(int(match[1]), 1, not match[2], ())
     expected = "sm_75 or later" if target == "cuda" else "group16, group32, ... group256, with or without -nofp64"

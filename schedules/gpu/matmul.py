@@ -15,15 +15,17 @@ from tvmops import dtypes
 from tvmops.formats.spec import SIMPLE, Knob
 from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Expr, quotient
-from tvmops.schedules.gpu import pipeline, tensor_cores
+from tvmops.schedules.gpu import pipeline, stages, tensor_cores, warpgroups
 from tvmops.schedules.gpu.builder import small, wide
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, Machine
-from tvmops.schedules.gpu.panels import Block, Panel, Parts, Split, Vector, deliver
+from tvmops.schedules.gpu.panels import Block, Panel, Parts, Split, Vector, delivering
 from tvmops.schedules.gpu.program import Kernel, Program
 from tvmops.schedules.sizes import Count
 
 #: The fewest terms in a part of a split sum, and the multiple of which a part is, which every panel's depth divides.
 _SHORTEST_PART, _PART_STEP = 512, 64
+#: The most waves of blocks that a split sum takes, and what storing and adding a part costs, as a number of terms.
+_MOST_WAVES, _COST_OF_A_PART = 4, 384
 #: The pipeline counts the terms of a part in int32.
 _LONGEST_PIPELINED = 2**30
 
@@ -35,7 +37,7 @@ def knobs(machine: Machine) -> tuple[Knob, ...]:
         Knob("matmul_depth_bytes", 64, (32, 64)),  # the length of a panel's lines
         Knob("matmul_large_from", 96, (1, 32, 96, 256, 1024)),  # the fewest large tiles that are worth using
         Knob("matmul_overlap", 1, (0, 1)),  # whether the next panels are staged in registers during the arithmetic
-        Knob("matmul_blocks", 264, (1, 132, 264, 528, 1056)),  # blocks to aim for when the sum is split
+        Knob("matmul_blocks", 264, (1, 132, 264, 528, 1056)),  # the blocks that run at once, for splitting a sum
         SIMPLE,
     )
 
@@ -87,14 +89,34 @@ def _write(f: Kernel, step: Matmul, vectors: int, parts: Parts, /) -> None:
             block.store(starts[panels[0]][i // lanes] + i % lanes, column, values)
 
 
+def _depth(step: Matmul) -> Count:
+    return Count(step.product.inputs[0].axes[1].name)
+
+
+def _may_split(program: Program, step: Matmul) -> bool:
+    return not step.is_steady and not program.knobs[SIMPLE.name]
+
+
+def _best_parts(program: Program, tiles: Count, depth: Count) -> Count:
+    """The device runs blocks in waves. Of the splits that just fill one or more, this is the one that ends first."""
+    wave, best = program.knobs["matmul_blocks"], Count(1)
+    least = program.derive("cost", tiles.pieces(wave) * depth)
+    for waves in range(1, _MOST_WAVES + 1):
+        parts = (Count(waves * wave) // tiles.at_least(1)).at_most(depth // _SHORTEST_PART).at_least(1)
+        parts = program.derive("parts", parts)
+        cost = program.derive("cost", (tiles * parts).pieces(wave) * (depth // parts + _COST_OF_A_PART))
+        best, least = (
+            program.derive("best", (cost < least).pick(parts, best)),
+            program.derive("cost", cost.at_most(least)),
+        )
+    return best
+
+
 def _split(program: Program, step: Matmul, tiles: Count) -> Parts:
-    if step.is_steady or program.knobs[SIMPLE.name]:
+    if not _may_split(program, step):
         return None
-    (rows, depth), columns = (
-        (Count(axis.name) for axis in step.product.inputs[0].axes),
-        Count(step.product.axes[1].name),
-    )
-    wanted = (Count(program.knobs["matmul_blocks"]) // tiles.at_least(1)).at_most(depth // _SHORTEST_PART).at_least(1)
+    (rows, columns), depth = (Count(axis.name) for axis in step.product.axes), _depth(step)
+    wanted = _best_parts(program, tiles, depth)
     each = program.derive("part", depth.pieces(wanted).rounded_up(_PART_STEP).at_least(_PART_STEP))
     count = program.derive("parts", depth.pieces(each).at_least(1))
     size = count * rows * columns * dtypes.ITEMSIZE[step.product.dtype]
@@ -112,7 +134,7 @@ def _join(program: Program, step: Matmul, parts: Split) -> None:
         with f.loop(0, f.slot(parts.number)) as part:
             more = f.workspace(parts.offset, dtype).load(part * f.slot(size) + at)
             total.set(f.arithmetic.binary(tirx.Add, dtype, total.value, more))
-        deliver(f, step, at, f.let(at - row * f.slot(columns.name)), [total.value], small(1))
+        delivering(f, step, at, f.let(at - row * f.slot(columns.name)), 1, small(1))([total.value])
 
 
 def _may_pipeline(step: Matmul, machine: Machine) -> bool:
@@ -121,7 +143,7 @@ def _may_pipeline(step: Matmul, machine: Machine) -> bool:
 
 def own_knobs(step: Matmul, machine: Machine) -> tuple[Knob, ...]:
     """The further choices of a product that may be pipelined."""
-    return pipeline.KNOBS if _may_pipeline(step, machine) else ()
+    return (*pipeline.KNOBS, *warpgroups.KNOBS * machine.has_warpgroups) if _may_pipeline(step, machine) else ()
 
 
 def schedule(program: Program, step: Matmul) -> None:
@@ -136,15 +158,20 @@ def schedule(program: Program, step: Matmul) -> None:
     rows, columns = (Count(axis.name) for axis in product.axes)
     tiles = {scale: rows.pieces(scale * sides[0]) * columns.pieces(scale * sides[1]) for scale in (1, 2)}
     half_empty = (rows < sides[0] + 1) | (columns < sides[1] + 1)
-    use_small = program.derive("small", half_empty | (tiles[2] < program.knobs["matmul_large_from"]))
+    most_parts = (_depth(step) // (2 * _SHORTEST_PART)).at_least(1) if _may_split(program, step) else 1
+    use_small = program.derive("small", half_empty | (tiles[2] * most_parts < program.knobs["matmul_large_from"]))
     chosen = program.derive("tiles", use_small.pick(tiles[1], tiles[2]))
     parts = _split(program, step, chosen)
     blocks = chosen * (parts.number if parts else 1)
     may_pipeline = not is_simple and _may_pipeline(step, program.machine)
-    is_short = Count(product.inputs[0].axes[1].name) < _LONGEST_PIPELINED
-    is_pipelined = program.derive("pipelined", pipeline.fits(step) & is_short if may_pipeline else Count(0))
+    is_short = _depth(step) < _LONGEST_PIPELINED
+    is_pipelined = program.derive("pipelined", stages.fits(step) & is_short if may_pipeline else Count(0))
     for scale, name, tasks in ((1, "small", use_small.pick(blocks, 0)), (2, "large", use_small.pick(0, blocks))):
-        if may_pipeline:
+        if scale > 1 and may_pipeline and (width := program.knobs.get(warpgroups.COLUMNS.name)):
+            own = rows.pieces(warpgroups.ROWS) * columns.pieces(width) * (parts.number if parts else 1)
+            f = program.launch("large_groups", (is_pipelined & tasks).pick(own, 0), warpgroups.THREADS)
+            warpgroups.write(f, step, parts)
+        elif may_pipeline:
             f = program.launch(f"{name}_pipeline", is_pipelined.pick(tasks, 0), pipeline.threads(program, scale))
             pipeline.write(f, step, scale, parts)
         f = program.launch(f"{name}_tiles", is_pipelined.pick(0, tasks), threads)

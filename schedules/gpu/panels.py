@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
 
+from tvmops import dtypes
 from tvmops.lang.field import reachable
 from tvmops.lang.graph import Matmul
 from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, quotient, remainder
 from tvmops.schedules.fields import kind_of, name_of, the_one
 from tvmops.schedules.gpu.builder import new_words, small, wide
+from tvmops.schedules.gpu.machine import VECTOR_BYTES
 from tvmops.schedules.gpu.program import Kernel
 from tvmops.schedules.sizes import Count
 
@@ -88,15 +92,25 @@ class Panel:
         return [self._f.values({self.factor.stored: value}.get)[self.factor.field] for value in stored]
 
 
-def deliver(f: Kernel, step: Matmul, at: Expr, column: Expr, sums: Sequence[Expr], count: Expr) -> None:
-    """Write the results of the first `count` of some adjacent, whole sums."""
-    known = {step.product: sums}
-    for field in reachable([step.store], stop=lambda field: field is step.product):
-        if kind_of(field) == "array":
-            given = f.array(name_of(field), field.dtype)
-            known[field] = given.begin_read(at if field.axes[1:] else column, count, len(sums))()
-    lanes = ({field: values[lane] for field, values in known.items()} for lane in range(len(sums)))
-    f.array(step.name, step.store.dtype).write(at, [f.values(lane.get)[step.store] for lane in lanes], count)
+#: Given some adjacent sums, it writes their results.
+Finish = Callable[[Sequence[Expr]], None]
+
+
+def delivering(f: Kernel, step: Matmul, at: Expr, column: Expr, lanes: int, count: Expr) -> Finish:
+    """Start to load what the results of `lanes` whole sums need. Only the first `count` are read and written."""
+    fields = reachable([step.store], stop=lambda field: field is step.product)
+    reads = {
+        field: f.array(name_of(field), field.dtype).begin_read(at if field.axes[1:] else column, count, lanes)
+        for field in fields
+        if kind_of(field) == "array"
+    }
+
+    def finish(sums: Sequence[Expr]) -> None:
+        known = {step.product: sums, **{field: read() for field, read in reads.items()}}
+        each = ({field: values[lane] for field, values in known.items()} for lane in range(lanes))
+        f.array(step.name, step.store.dtype).write(at, [f.values(lane.get)[step.store] for lane in each], count)
+
+    return finish
 
 
 class Block:
@@ -105,6 +119,8 @@ class Block:
     def __init__(self, f: Kernel, step: Matmul, height: int, width: int, parts: Parts) -> None:
         self._f, self._step, self._parts = f, step, parts
         f.resident_threads = f.threads
+        #: The results in a vector.
+        self.lanes = VECTOR_BYTES // dtypes.ITEMSIZE[step.store.dtype]
         self._rows, self._columns = (f.slot(axis.name) for axis in step.product.axes)
         down, across = quotient(self._rows + (height - 1), height), f.let(quotient(self._columns + (width - 1), width))
         self._part = f.let(quotient(f.task, down * across)) if parts else index(0)
@@ -124,6 +140,16 @@ class Block:
         """Whether each factor's `by_line` is as given."""
         pairs = zip((self.left, self.right), orders, strict=True)
         return tirx.all(*(factor.by_line if order else tirx.Not(factor.by_line) for factor, order in pairs))
+
+    def in_each_order(self, write: Callable[[tuple[bool, ...]], None]) -> None:
+        """A branch for each pair of `has_orders`, which `write` fills."""
+        with contextlib.ExitStack() as otherwise:
+            *others, last = itertools.product((True, False), repeat=2)
+            for orders in others:
+                with self._f.when(self.has_orders(orders)):
+                    write(orders)
+                otherwise.enter_context(self._f.otherwise())
+            write(last)
 
     def accumulate(
         self, panels: Sequence[Panel], put: Callable[[Panel, Vector], None], multiply: Callable[[], None]
@@ -146,16 +172,26 @@ class Block:
                 multiply()
             f.barrier()
 
-    def store(self, row: Expr, column: Expr, sums: list[Expr]) -> None:
-        """Write adjacent results, from a place in the tile."""
+    def storing(self, row: Expr, column: Expr, lanes: int) -> Finish:
+        """`delivering` for a place in the tile. The sums of a part go to the workspace."""
         f, parts = self._f, self._parts
         row, column = f.let(self._row + wide(row)), f.let(self._column + wide(column))
-        with f.when(row < self.left.line_count):
-            count = f.let(small(greatest(least(self._columns - column, len(sums)), 0)))
-            at = f.let(row * self._columns + column)
-            with f.when(f.slot(parts.number) == 1 if parts else tirx.const(True)):
-                deliver(f, self._step, at, column, sums, count)
-            if parts:
-                with f.otherwise():
-                    memory = f.workspace(parts.offset, self._step.product.dtype)
-                    memory.write(self._part * self._rows * self._columns + at, sums, count)
+        inside = small(greatest(least(self._columns - column, lanes), 0))
+        count, at = f.let(pick(row < self.left.line_count, inside, small(0))), f.let(row * self._columns + column)
+        if not parts:
+            return delivering(f, self._step, at, column, lanes, count)
+        is_whole = f.let(tirx.EQ(f.slot(parts.number), index(1)))
+        deliver = delivering(f, self._step, at, column, lanes, f.let(pick(is_whole, count, small(0))))
+
+        def finish(sums: Sequence[Expr]) -> None:
+            with f.when(is_whole):
+                deliver(sums)
+            with f.otherwise():
+                memory = f.workspace(parts.offset, self._step.product.dtype)
+                memory.write(self._part * self._rows * self._columns + at, [*sums], count)
+
+        return finish
+
+    def store(self, row: Expr, column: Expr, sums: list[Expr]) -> None:
+        """Write adjacent results, from a place in the tile."""
+        self.storing(row, column, len(sums))(sums)

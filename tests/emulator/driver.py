@@ -75,6 +75,8 @@ class Emulator:
         self._devices, self._initialised = devices, False
         attributes = {"COMPUTE_CAPABILITY_MAJOR": capability[0], "COMPUTE_CAPABILITY_MINOR": capability[1]}
         self._limits = {**attributes, "MAX_GRID_DIM_X": most_blocks}
+        # But for sm_90, the least that any GPU from sm_80 on allows.
+        self._most_shared_bytes = (227 if capability == (9, 0) else 99) << 10
         self._thread, self._lock = threading.local(), threading.RLock()
         self._sources, self._handles, self.memory, self.calls = {}, [], {}, []
         #: The name of each kernel that was launched.
@@ -227,8 +229,7 @@ class Emulator:
 
     def cuFuncSetAttribute(self, handle, attribute, value):
         assert attribute == header.constant("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"), "not emulated"
-        # The least that any GPU from sm_80 on allows.
-        _require(value <= 99 << 10)
+        _require(value <= self._most_shared_bytes)
         self._behind(handle, "function").most_shared_bytes = value
 
     def cuLaunchKernel(self, handle, *arguments):

@@ -11,7 +11,7 @@
 // Results of a launch, from cuda.h.
 enum { SUCCESS = 0, ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
-const int MOST_THREADS = 1024, WARP = 32, STACK = 1 << 17, MOST_SHARED = 99 << 10;
+const int MOST_THREADS = 1024, WARP = 32, STACK = 1 << 17, MOST_SHARED = 227 << 10;
 
 // An asynchronous copy of 16 bytes, of which those after `size` become 0.
 struct Copy {

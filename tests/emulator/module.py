@@ -12,15 +12,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build" / "test-cache" / "emulator"
 _CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-globals=0"]
-_CHECKED += [
-    "--param=asan-stack=0",
-    "-include",
-    "language.h",
-    "-include",
-    "instructions.h",
-    "-I",
-    str(HERE / "include"),
-]
+_CHECKED += ["--param=asan-stack=0", "-I", str(HERE / "include")]
+_CHECKED += [word for name in ("language", "instructions", "warpgroups") for word in ("-include", f"{name}.h")]
 
 
 def _library(source, flags, mode=ctypes.RTLD_LOCAL):
@@ -58,7 +51,7 @@ def _instruction(match):
     values = re.findall(r'"[=+]?[rlfn]"\((\w+)\)', match[2] or "")
     name, _, operands = text.strip("; ").partition(" ")
     arguments = (_operand(one, values) for one in re.findall(r"\{[^}]*\}|[^,{]*[^,{ ]", operands))
-    return f"ptx::{name.replace('.', '_')}({', '.join(arguments)});"
+    return f"ptx::{re.sub('[.:]', '_', name)}({', '.join(arguments)});"
 
 
 def translated(source):
@@ -96,6 +89,6 @@ def load(source, arch):
     machine()
     kernel = r'^extern "C" __global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\)(?:;|( \{\n.*?^\}))$'
     kernel = re.compile(kernel, re.MULTILINE | re.DOTALL)
-    # Kernels are the same from sm_80 on, and so share what is compiled here.
+    # The preludes are the same from sm_80 on, and so share what is compiled here.
     rest = f"#define __CUDA_ARCH__ {min(int(arch.partition('_')[2]), 80)}0\n{translated(kernel.sub('', source))}"
     return {one[2]: Function(one[2], one[1], one[3], rest + one[0]) for one in kernel.finditer(source) if one[4]}

@@ -14,6 +14,7 @@ from tvmops.formats.artifact import Artifact
 from tvmops.formats.plan import Plan
 from tvmops.formats.spec import SIMPLE, KernelSpec
 from tvmops.schedules import gpu
+from tvmops.schedules.gpu import warpgroups
 from tvmops.schedules.gpu.machine import VECTOR_BYTES, machine_of
 from tvmops.schedules.gpu.operands import HELPER
 
@@ -40,6 +41,20 @@ def _print(functions: dict[str, Any], spec: KernelSpec) -> str:
         return str(tvm.target.codegen.build_module(module, target).inspect_source())
 
 
+def _group_product(dtype: str, count: int) -> str:
+    """``wgmma`` on `count` sums of a thread. Assembly has to name each."""
+    kind, sums = {"float16": "f16", "bfloat16": "bf16"}[dtype], range(count)
+    return f"""\
+template <int left_turned, int right_turned>
+INLINE void group_product(uint64_t left, uint64_t right, {", ".join(f"float &s{n}" for n in sums)}) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+               "{{{", ".join(f"%{n}" for n in sums)}}}, %{count}, %{count + 1}, 1, 1, 1, %{count + 2}, %{count + 3};"
+               : {", ".join(f'"+f"(s{n})' for n in sums)}
+               : "l"(left), "l"(right), "n"(left_turned), "n"(right_turned));
+}}
+"""
+
+
 def generate(spec: KernelSpec) -> tuple[str, Plan]:
     """The source for `spec`, and the plan that launches its kernels."""
     functions, plan = schedule(spec)
@@ -53,6 +68,9 @@ def generate(spec: KernelSpec) -> tuple[str, Plan]:
         text = re.sub(r"int64_t (packed_([0-9]+))", r"const __grid_constant__ Packed<\2> \1", text)
         if "multiply_" in text:
             parts.append((PRELUDES / "pipeline.h").read_text())
+        if "multiply_in_group" in text:
+            columns = dict(spec.knobs).get(warpgroups.COLUMNS.name, warpgroups.COLUMNS.default)
+            parts += [(PRELUDES / "warpgroups.h").read_text(), _group_product(spec.dtype, columns // 2)]
         if "wmma" in text:
             parts.append("#include <cuda_bf16.h>\n#include <mma.h>\n")
         if "nv_bfloat16" in text and not dict(spec.knobs).get(SIMPLE.name):
@@ -76,9 +94,11 @@ def build(spec: KernelSpec) -> Artifact:
         return Artifact(plan, source)
     from tvmops.compiler import nvrtc
 
-    compiled = nvrtc.compile_source(source, spec.arch)
+    # The suffix allows the instructions that later GPUs lack.
+    arch = f"{spec.arch}a" if "wgmma" in source else spec.arch
+    compiled = nvrtc.compile_source(source, arch)
     if spilling := re.findall(r"properties for (\w+)\n.*, [1-9][0-9]* bytes spill stores", compiled.report):
         # A long formula does better with fewer resident blocks than with its values in memory.
         source = re.sub(rf"(__launch_bounds__\([0-9]+), [0-9]+(\) ({'|'.join(spilling)})\()", r"\1, 1\2", source)
-        compiled = nvrtc.compile_source(source, spec.arch)
+        compiled = nvrtc.compile_source(source, arch)
     return Artifact(plan, source, compiled.cubin, compiled.report, compiled.ptx)

@@ -49,7 +49,9 @@ UNCHECKED static void cp_async_cg_shared_global(unsigned to, const void *from, i
   emulated_copy_later(shared_at(to), from, given);
 }
 static void cp_async_commit_group() { emulated_commit(); }
-static void cp_async_wait_group(int pending) { emulated_wait(pending); }
+// A warpgroup's product sees a thread's copies only after a fence.
+static bool has_unpublished_copies[1024];
+UNCHECKED static void cp_async_wait_group(int pending) { emulated_wait(pending), has_unpublished_copies[threadIdx.x] = true; }
 
 // Lanes 8m to 8m + 7 give the rows of matrix m. Four neighbouring lanes receive a row, or transposed a column.
 UNCHECKED static void load_matrices(unsigned *(&d)[4], unsigned address, bool transposed) {

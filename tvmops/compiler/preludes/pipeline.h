@@ -1,5 +1,5 @@
 // The instructions of the pipelined product, from sm_80. An offset is in bytes, into the launch's shared memory.
-extern __shared__ __align__(128) uchar pipeline_memory[];
+extern __shared__ __align__(1024) uchar pipeline_memory[];
 
 INLINE uint shared_address(int offset) { return (uint)__cvta_generic_to_shared(pipeline_memory) + offset; }
 

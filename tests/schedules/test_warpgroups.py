@@ -1,0 +1,76 @@
+"""The product by warpgroups of sm_90: on the emulator, and on such a GPU where there is one."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tvmops
+from emulator.driver import Emulator
+from helpers import assert_accurate, assert_same, loading, normal, require_program, roles, sweep
+from products import in_every_order, whole_numbers
+from tvmops.checks.suite import Case, real, stored
+
+pytestmark = pytest.mark.slow
+LARGE = (("group_columns", 256), ("matmul_large_from", 1))
+OTHER_KNOBS = [(("group_columns", 128),), (("group_overlap", 0),), (("group_columns", 128), ("group_overlap", 0))]
+
+
+@pytest.fixture
+def emulator():
+    require_program("g++")
+    with Emulator((9, 0)).installed() as installed:
+        yield installed
+
+
+@pytest.fixture(params=["emulator", "real_gpu"])
+def hopper(request):
+    found = request.getfixturevalue(request.param)
+    if getattr(found, "arch", "sm_90") != "sm_90":
+        pytest.skip("needs an sm_90 GPU")
+    return found
+
+
+@pytest.mark.parametrize("dtype", sweep(["bfloat16", "float16"], ["bfloat16"]))
+@pytest.mark.parametrize("knobs", sweep([(), *OTHER_KNOBS], [()]), ids=str)
+def test_every_order(random, hopper, dtype, knobs):
+    with loading(lambda _: {"knobs": (*dict((*LARGE, *knobs)).items(),)}):
+        for (rows, depth, columns), expected in {
+            (136, 328, 264): {"large_groups"},
+            (72, 1096, 80): {"large_groups", "join"},
+        }.items():
+            x, y = whole_numbers(random, dtype, rows, depth), whole_numbers(random, dtype, depth, columns)
+            for left, right in in_every_order(x, y):
+                assert_same(tvmops.mul(left, right, target="cuda"), stored(real(x) @ real(y), dtype))
+            assert not isinstance(hopper, Emulator) or roles(hopper) == expected
+
+
+@pytest.mark.exhaustive
+def test_a_head_s_skipped_rows_are_left_out(random, hopper):
+    x, w = (stored(0.3 * normal(random, count, 72), "bfloat16") for count in (300, 136))
+    labels = np.where(random.random(300) < 0.5, random.integers(0, 136, 300), -100)
+    x[labels < 0] = np.nan
+    with loading(lambda spec: {"knobs": LARGE if "depth" in spec.entry.sizes else ()}):
+        assert_accurate("linear_cross_entropy", Case((x, w, labels), {"reduction": "mean"}), "bfloat16", "cuda")
+    assert not isinstance(hopper, Emulator) or "large_groups" in roles(hopper)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r"await_products\(1\);", "await_products(2);"),
+        (r"(publish_copies\(\);\s*)__syncthreads\(\);", r"\1"),
+        (r"\(8192 >> 4\)", "(4096 >> 4)"),
+    ],
+    ids=["a short wait", "no barrier", "a wrong descriptor"],
+)
+def test_a_planted_fault_is_caught(random, emulator, monkeypatch, old, new):
+    def edit(source):
+        assert re.search(old, source)
+        return re.sub(old, new, source)
+
+    x, y = whole_numbers(random, "bfloat16", 72, 456), whole_numbers(random, "bfloat16", 456, 72)
+    monkeypatch.setattr(emulator, "edit", edit)
+    with loading(lambda _: {"knobs": LARGE}):
+        assert not np.array_equal(tvmops.mul(x, y, target="cuda"), stored(real(x) @ real(y), "bfloat16"))
+    assert roles(emulator) == {"large_groups"}
