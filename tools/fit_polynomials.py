@@ -32,11 +32,16 @@ FITS = [
 ]
 
 
-def fit(function, interval, count):
-    """The minimax polynomial for relative error, by Lawson's reweighted least squares. Highest power first."""
+def powers(count, of=lambda x: x, first=0):
+    """The terms of a polynomial, highest power first."""
+    return [lambda x, power=power: of(x) ** power for power in reversed(range(first, first + count))]
+
+
+def fit(function, interval, terms):
+    """The minimax factors on `terms` for relative error, by Lawson's reweighted least squares."""
     low, high = map(mp.mpf, interval)
     points = [(low + high) / 2 + (high - low) / 2 * mp.cos(mp.pi * (i + 0.5) / 120) for i in range(120)]
-    rows = [[x**power / function(x) for power in reversed(range(count))] for x in points]
+    rows = [[term(x) / function(x) for term in terms] for x in points]
     weights = [mp.mpf(1)] * len(points)
     for _ in range(20):
         weighted = mp.matrix([[weight * value for value in row] for weight, row in zip(weights, rows, strict=True)])
@@ -46,17 +51,25 @@ def fit(function, interval, count):
     return list(solution), max(errors)
 
 
+def show(name, formula, interval, fits):
+    """Print the coefficients of each type. `fits` has them, with their error."""
+    print(f"\n# {formula} on [{float(interval[0]):.4g}, {float(interval[1]):.4g}]\n{name} = {{")
+    for dtype, (coefficients, error) in fits.items():
+        print(f'    "{dtype}": (  # relative error {float(error):.1e} before rounding')
+        for coefficient in coefficients:
+            print(f"        {float(np.dtype(dtype).type(float(coefficient)))!r},")
+        print("    ),")
+    print("}")
+
+
 def main():
     print('"""Minimax polynomials, highest power first. Written by tools/fit_polynomials.py."""')
     for name, formula, function, interval, counts in FITS:
-        print(f"\n# {formula} on [{float(interval[0]):.4g}, {float(interval[1]):.4g}]\n{name} = {{")
-        for dtype, count in counts.items():
-            coefficients, error = fit(function, interval, count)
-            print(f'    "{dtype}": (  # relative error {float(error):.1e} before rounding')
-            for coefficient in coefficients:
-                print(f"        {float(np.dtype(dtype).type(float(coefficient)))!r},")
-            print("    ),")
-        print("}")
+        show(name, formula, interval, {dtype: fit(function, interval, powers(count)) for dtype, count in counts.items()})
+    both, error = fit(mp.log1p, (0, 1), powers(3, first=1) + powers(3, lambda e: e / (1 + e), first=1))
+    formula = "in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e),"
+    show("LOG1P_IN_E", f"P {formula}", (0, 1), {"float32": (both[:3], error)})
+    show("LOG1P_IN_SHARE", f"Q {formula}", (0, 1), {"float32": (both[3:], error)})
 
 
 if __name__ == "__main__":

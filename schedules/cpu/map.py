@@ -15,7 +15,7 @@ from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
 from tvmops.lang.graph import Map, Scalars, Shortcut
 from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
-from tvmops.schedules.cpu import stages
+from tvmops.schedules.cpu import shortcuts, stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.cells import Cells, joined
 from tvmops.schedules.cpu.machine import CACHE_LINE, Machine
@@ -54,7 +54,7 @@ class _Loop:
         #: The whole formula, and the one that whole vectors try first.
         self.careful = Shortcut(step.stores, self.terms, ())
         self.first = step.shortcut or self.careful
-        roots = [*computed(self.first.stores.values()), *self.first.terms, *self.first.doubts]
+        roots = [*computed(self.first.stores.values()), *shortcuts.wanted(self.first)]
         is_read = functools.partial(is_read_by, step)
         fields = reachable([*roots, *computed(step.stores.values()), *self.terms], stop=is_read)
         fields = [field for field in fields if field.axes]
@@ -124,17 +124,17 @@ class _Loop:
                 for field, value in {field: values[field] for field in kept}.items():
                     kept[field].memory.store(at, to_memory(value))
             known |= kept
-        doubted = f.cell(zeros("int32", lanes))
+        doubts = shortcuts.Doubts(f, self.first, lanes)
         with f.loop(run, end.value, lanes) as at:
             self._prefetch(streams, at)
-            values = self._vector(self.first, known, start, at, None)
-            for doubt in self.first.doubts:
-                doubted.set(tirx.Select(values[doubt], spread(tirx.const(-1, "int32"), lanes), doubted.value))
-        if self.first.doubts:
-            with f.when(f.fold(doubted.value, tirx.bitwise_or) < 0):
+            doubts.note(self._vector(self.first, known, start, at, None))
+        if self.first is not self.careful:
+            with f.when(doubts.any(self.runs)):
                 self.has_failed.set(1)
                 end.set(run)
                 self._clear_runs()
+            for term, cell in zip(self.terms, self.runs, strict=True):
+                cell.set(cell.value * spread(tirx.const(1 / RUN, term.dtype), lanes))
 
     def _prefetch(self, streams: list[Block], at: Expr) -> None:
         distance = self.f.program.knobs["map_prefetch"]
@@ -160,6 +160,9 @@ class _Loop:
     def _vector(self, form: Shortcut, blocks: dict[Field, Block], start: Expr, at: Expr, count: Expr | None) -> Vectors:
         f, lanes, values = self.f, self.lanes, self._values(blocks, at, count)
         for term, run in zip(form.terms, self.runs, strict=True):
+            if form is not self.careful:
+                run.set(shortcuts.added(values, term, run.value))
+                continue
             value = values[term]
             if count is not None:
                 value = tirx.Select(first_lanes(count, lanes), value, zeros(term.dtype, lanes))

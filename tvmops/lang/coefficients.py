@@ -209,3 +209,21 @@ ERFC = {
         2.682470632308319,
     ),
 }
+
+# P in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e), on [0, 1]
+LOG1P_IN_E = {
+    "float32": (  # relative error 3.8e-07 before rounding
+        0.00650155870243907,
+        -0.06149465590715408,
+        0.4117591083049774,
+    ),
+}
+
+# Q in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e), on [0, 1]
+LOG1P_IN_SHARE = {
+    "float32": (  # relative error 3.8e-07 before rounding
+        0.0386941060423851,
+        0.14969611167907715,
+        0.5882412791252136,
+    ),
+}

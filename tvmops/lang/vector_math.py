@@ -78,7 +78,8 @@ def corrected_exp(x: Field, exponent: Field) -> Field:
 def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     """``e^-x`` for ``x ≥ 0``, within 3e-7 and 3e-16 relative. Results below the normal numbers may be 0.
 
-    Approximated, it is within 3.6e-7. If it may be `coarse`, the exponent is rounded, which adds ``7.3e-8·x``.
+    Approximated, it is within 3.6e-7. If it may be `coarse`, float32 takes a rounded ``log₂ e``, which adds ``1.4e-8·x``.
+    The approximation rounds the product with that too, and adds ``7.3e-8·x`` in all.
     """
     form = FORMATS[x.dtype]
     high = float(np.dtype(x.dtype).type(LOG2_E))
@@ -88,7 +89,10 @@ def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     if dialect.approximates(x.dtype):
         return corrected_exp(-x, x * -high)
     rounded = fma(x, -high, form.rounder)
-    return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, fma(x, -high, form.rounder - rounded)))
+    remainder = fma(x, -high, form.rounder - rounded)
+    if coarse and x.dtype == "float32":
+        return _exp2(rounded, remainder)
+    return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, remainder))
 
 
 def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = False) -> Field:
@@ -150,6 +154,11 @@ def logistic(x: Field, coarse: bool = False) -> Logistic:
     """The parts of `x`. If they may be `coarse`, approximated ones are within ``2e-6 + 7.3e-8·|x|`` relative."""
     magnitude = abs(x)
     decay = exp_of_minus(magnitude, coarse)
+    if x.dtype == "float32" and not dialect.is_lean():
+        # A CPU waits for its multipliers. With powers of both numbers, the logarithm needs six terms and not eight.
+        low = decay / (1 + decay)
+        tail = fma(low, polynomial(coefficients.LOG1P_IN_SHARE, low), decay * polynomial(coefficients.LOG1P_IN_E, decay))
+        return Logistic(magnitude, decay, 1 - low, low, tail)
     high = _share_of_one(decay, coarse)
     is_coarse = coarse and dialect.approximates(x.dtype)
     tail = decay * polynomial(coefficients.COARSE_LOG1P, decay) if is_coarse else log1p(decay)

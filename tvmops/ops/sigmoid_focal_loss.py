@@ -7,7 +7,7 @@ from typing import Any
 from tvmops.arrays import validate
 from tvmops.arrays.array import Inputs, Slots
 from tvmops.formats.spec import Domain, Kind, params
-from tvmops.lang.field import Field, at_least, fma, where
+from tvmops.lang.field import Field, at_least, constant, fma, where
 from tvmops.lang.graph import Graph
 from tvmops.lang.vector_math import FORMATS, LOG2_E, exp2_of_product, finite, logistic, power, with_sign_of
 from tvmops.ops.declaration import (
@@ -26,6 +26,12 @@ _LARGEST_NARROW_GAMMA = 8
 _LARGEST_GAMMA = 1e300
 
 
+def _gamma(graph: Graph, dtype: str) -> Field:
+    """A CPU adds in place of multiplying by a 2 that it knows of."""
+    is_known = graph.variant.endswith("square") and not graph.is_lean
+    return constant(2, dtype) if is_known else graph.number("gamma").astype(dtype)
+
+
 def _class_terms(graph: Graph, x: Field, hot: Field, balance: Balance, edges: Edges) -> Terms:
     """``σ(s)^γ · sp(s)``, where s is -x for the labelled class and x elsewhere."""
     gamma, parts = graph.number("gamma"), logistic(x, coarse=True)
@@ -37,7 +43,7 @@ def _class_terms(graph: Graph, x: Field, hot: Field, balance: Balance, edges: Ed
     else:
         s = where(hot, -x, x)
         wrong, softplus, margin = s > 0, at_least(s, 0) + parts.tail, at_least(-s, 0)
-        steepness = where(wrong, parts.low, parts.high) * gamma.astype(x.dtype)
+        steepness = where(wrong, parts.low, parts.high) * _gamma(graph, x.dtype)
     error = where(wrong, parts.high, parts.low)
     if graph.variant.endswith("square"):
         focus = error * error
@@ -60,7 +66,7 @@ def _dense_terms(graph: Graph, x: Field, z: Field, balance: Balance, edges: Edge
         error, gap = missed + doubt, missed - doubt
     entropy = parts.tail + edges.times(against, parts.magnitude)
     error_slope = (against - agreeing) * parts.high * parts.low
-    bounded, gamma_narrow = edges.finite(entropy), gamma.astype(x.dtype)
+    bounded, gamma_narrow = edges.finite(entropy), _gamma(graph, x.dtype)
     if graph.variant.endswith("square"):
         # One of the two factors goes into the slope, which spares it a division.
         slope = fma(bounded, error_slope * gamma_narrow, error * gap)

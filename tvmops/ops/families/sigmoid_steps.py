@@ -56,7 +56,7 @@ class Balance(NamedTuple):
 class Terms(NamedTuple):
     """A loss is ``balance · focus · value``, and its derivative by the logit ``balance · focus · slope``.
 
-    The two factors are ready sooner than the rest, so their products keep off the longest chain of operations.
+    A loss has both of the first two factors, or neither.
     """
 
     value: Field
@@ -67,8 +67,25 @@ class Terms(NamedTuple):
     is_mirrored: bool = False
 
 
-def _product(first: Field, second: Field | None) -> Field:
-    return first if second is None else first * second
+def _weighted(terms: Terms, labels: Labels, weight: Field, upstream: Field, edges: Edges) -> tuple[Field, Field]:
+    """The loss and its gradient. The factors come in one order with and without edges, so both give the same bits."""
+    slope = where(labels.target, -terms.slope, terms.slope) if terms.is_mirrored else terms.slope
+    scale = edges.scaled(weight, upstream)
+    if terms.balance is None or terms.focus is None:
+        # Only this loss can have an infinite slope, from an infinite weight of its own.
+        return edges.scaled(weight, terms.value), edges.scaled(scale, slope)
+    shared = terms.balance.at(labels) * terms.focus
+    return edges.scaled(edges.scaled(weight, shared), terms.value), edges.scaled(scale, shared) * slope
+
+
+def _lean_weighted(terms: Terms, labels: Labels, weight: Field, upstream: Field, edges: Edges) -> tuple[Field, Field]:
+    """A GPU's shortcut multiplies the balance's two values, which many elements share."""
+    if terms.balance is None or terms.focus is None or edges is not _NO_EDGES:
+        return _weighted(terms, labels, weight, upstream, edges)
+    shared = terms.balance.times(weight)
+    signed = Balance(-shared.positive, shared.negative) if terms.is_mirrored else shared
+    factor, scale = (one.at(labels) * terms.focus for one in (shared, signed.times(upstream)))
+    return factor * terms.value, scale * terms.slope
 
 
 class Formula(NamedTuple):
@@ -140,6 +157,7 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
         by_row = functools.reduce(times_weight, own, graph.operand("row_weight", axes[:1]))
         return times_weight(where(skipped, 0, where(labels.invalid, math.nan, by_row)), sample_weight)
 
+    upstream = constant(1, real)
     if loss and gradient:
         upstream = (graph.operand("grad_scale", (), "float64") / divisor).astype(real)
     elif gradient:
@@ -150,24 +168,12 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
         weight = weight_by(edges.scaled if graph.is_lean else scaled)
-        # A lean shortcut multiplies the balance's two values, which many elements share.
-        shared = terms.balance.times(weight) if terms.balance and graph.is_lean and edges is _NO_EDGES else None
-        if shared:
-            factor = shared.at(labels)
-        else:
-            factor = edges.scaled(weight, terms.balance.at(labels)) if terms.balance else weight
+        value, slope = (_lean_weighted if graph.is_lean else _weighted)(terms, labels, weight, upstream, edges)
         if loss:
-            values.append(masked(edges.scaled(_product(factor, terms.focus), terms.value)))
+            values.append(masked(value))
             stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
         if gradient:
-            if shared:
-                signed = Balance(-shared.positive, shared.negative) if terms.is_mirrored else shared
-                scale, slope = signed.times(upstream).at(labels), terms.slope
-            else:
-                scale = edges.scaled(factor, upstream)
-                slope = where(labels.target, -terms.slope, terms.slope) if terms.is_mirrored else terms.slope
-            # Only a loss without a focus can have an infinite slope, from an infinite weight of its own.
-            values.append(masked(edges.scaled(scale, slope) if terms.focus is None else scale * terms.focus * slope))
+            values.append(masked(slope))
             stores["dlogits"] = graph.result(values[-1])
         return stores, values
 
