@@ -147,4 +147,4 @@ class Kernel(Function):
                 with self.when(streamed[name]):
                     memory.stream(at, value)
                 with self.otherwise():
-                    memory.store(at, value)
+                    memory.store(at, value, count)

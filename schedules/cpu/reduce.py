@@ -19,6 +19,7 @@ from tvmops.lang.field import Field, reachable
 from tvmops.lang.graph import FOLD, LONGEST_FOLDED, PIECE, Reduce
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
+from tvmops.schedules.cpu import turning
 from tvmops.schedules.cpu.builder import Memory, first_lanes, zeros
 from tvmops.schedules.cpu.machine import Machine
 from tvmops.schedules.cpu.operands import Reader
@@ -35,6 +36,8 @@ from tvmops.schedules.sizes import Count
 _ENOUGH_TASKS, _SHORTEST_CHUNK = 256, 256
 #: A step that writes elements too gains more from keeping a row in cache, and so makes do with fewer tasks.
 _ENOUGH_WRITING_TASKS = 32
+#: A multiple of the rows that any CPU turns together.
+_GROUP = 32
 
 
 def knobs(machine: Machine, is_steady: bool = False) -> tuple[Knob, ...]:
@@ -49,6 +52,7 @@ def knobs(machine: Machine, is_steady: bool = False) -> tuple[Knob, ...]:
         Knob("reduce_task", 32768, (8192, 16384, 32768, 65536, 262144)),  # elements that a task should read
         Knob("reduce_prefetch", 4096, (0, 512, 1024, 2048, 4096, 8192)),  # bytes to read ahead
         Knob("reduce_width", 3, (2, 3, 4, 5, 6, 7, 8), is_width=True),  # such rows are taken apart by shuffles
+        Knob("reduce_short", 128, (SHORT, 48, 96, turning.LONGEST)),  # the longest rows that are taken many at once
         Knob("reduce_stream_megabytes", 16, (4, 16, 64, 1 << 20)),  # elements from this size on bypass the caches
     )
 
@@ -69,6 +73,8 @@ def _cut(program: Program, step: Reduce, is_staged: bool) -> _Cuts:
     inners = program.derive("inners", inner.at_most(capacity).at_least(1))
     outers = program.derive("outers", (work // (length.at_least(1) * inners)).at_most(Count(capacity) // inners))
     outers = program.derive("outers", (inner > capacity).pick(1, outers.at_least(1)))
+    # Short rows go in groups.
+    outers = program.derive("outers", (outers > 2 * _GROUP).pick(outers // _GROUP * _GROUP, outers))
     if step.folds:
         folds = functools.reduce(operator.or_, map(Count, step.folds.values()))
         outers = program.derive("outers", folds.pick((outers // FOLD).at_least(1) * FOLD, outers))
@@ -96,6 +102,7 @@ class _Template:
         self.program, self.step, self.cuts = program, step, cuts or _cut(program, step, bool(self.operands))
         self.capacity = program.knobs["reduce_tile"]
         self.passes = passes.of(step)
+        self.longest_short = SHORT if self.operands or step.is_steady else program.knobs["reduce_short"]
         # Only a tile that has operands is sure to fit the scratch memory.
         self.kept = passes.worth_keeping(step, self.passes) if self.operands else []
         self.results = program.derive("results", elements(step.axes[::2]))
@@ -174,7 +181,7 @@ class _Template:
                 for field, memory in given.items():
                     memory.store(at, to_memory(values[field]))
             looks_ahead = any(work is other for other in [one for one in self.passes if one.needed is None][1:2])
-            sweep = Sweep(f, self.step, work, tile, given, found, operands, looks_ahead)
+            sweep = Sweep(f, self.step, work, tile, given, found, operands, looks_ahead, self.longest_short)
             if work is self.passes[0]:
                 sweep.keeps = self._kept
             elif kept := {field: memory for field, memory in self._kept.items() if field in work.fields}:

@@ -8,6 +8,7 @@ from tvmops import dtypes
 from tvmops.lang.field import Field, reachable
 from tvmops.schedules.builder import Expr, index, pick, quotient, remainder
 from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes, spread, zeros
+from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block, Reader, repeat_items
 from tvmops.schedules.cpu.program import Kernel
 from tvmops.schedules.cpu.vectorise import Vectors, memory_type, to_memory
@@ -53,6 +54,10 @@ class Rows:
         f, lanes = self._f, self._lanes
         blocks = {field: reader.block(first, count) for field, reader in self._readers.items()}
         with f.loop(0, count, lanes) as at:
+            # What the next block will need.
+            for block in blocks.values():
+                for line in range(0, lanes * dtypes.ITEMSIZE[block.memory.dtype], CACHE_LINE):
+                    f.memory(block.origin, "uint8").prefetch((count + at) * block.step + line)
 
             def supply(field: Field) -> Expr | None:
                 if kind_of(field) == "table":

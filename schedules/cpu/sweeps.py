@@ -16,7 +16,8 @@ from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes,
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.tiles import SHORT, Staged, Tile
+from tvmops.schedules.cpu.tiles import Staged, Tile
+from tvmops.schedules.cpu.turning import Turner
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory
 from tvmops.schedules.fields import COMBINE, RUN, kind_of, name_of
 from tvmops.schedules.passes import Pass
@@ -46,8 +47,10 @@ class Sweep:
         found: dict[Field, Memory],
         operands: dict[Field, Staged],
         looks_ahead: bool,
+        longest_short: int,
     ) -> None:
         self.f, self.stores, self.tile, self.given, self.found = f, work.stores, tile, given, found
+        self.longest_short = longest_short
         self.lanes, self.wide = f.program.lanes, f.program.lanes * f.program.knobs["reduce_vectors"]
         outer, self.length, self.inner = extents(f, step.axes)
         self.has_inner, self.folds, self.is_steady = len(step.axes) == 3, step.folds, step.is_steady
@@ -81,10 +84,10 @@ class Sweep:
             with f.when(self.inner > 1):
                 self._across()
         with f.otherwise() if self.has_inner else contextlib.nullcontext():
-            if self.stores:
+            if self.stores and (self.operands or self.kept or self.folds or self.is_steady):
                 self._along()
                 return
-            with f.when(self.length > SHORT):
+            with f.when(self.length > self.longest_short):
                 self._along()
             with f.otherwise():
                 self._short_rows()
@@ -120,35 +123,36 @@ class Sweep:
         for field, run in runs.items():
             run.set(COMBINE[kind_of(field)](run.value, values[field.inputs[0]]))
 
-    def _prefetch(self, at: Expr, lanes: int) -> None:
-        distance = self.f.program.knobs["reduce_prefetch"]
-        for memory in self.arrays.values() if distance else ():
-            size = dtypes.ITEMSIZE[memory.dtype]
+    def _prefetch(self, at: Expr, lanes: int, distance: int | None = None) -> None:
+        usual = self.f.program.knobs["reduce_prefetch"]
+        for memory in self.arrays.values() if usual else ():
+            size, distance = dtypes.ITEMSIZE[memory.dtype], usual if distance is None else distance
             for line in range(0, lanes * size, CACHE_LINE):
                 memory.prefetch(at + (distance + line) // size)
                 if self.next_tile is not None:
                     memory.prefetch(at + self.next_tile + line // size, level=2)
 
+    def _result(self, name: str) -> Memory:
+        return self.f.array(name, self.stores[name].dtype).from_element(self.tile.first_element)
+
+    def _may_stream(self, name: str, at: Expr | None) -> Expr:
+        """Whether a result is too large for the caches, is not written over an input, and has a line begin `at`."""
+        memory = self._result(name)
+        large = self.size * dtypes.ITEMSIZE[memory.dtype] >= self.f.program.knobs["reduce_stream_megabytes"] << 20
+        apart = [tirx.NE(memory.address, given.address) for given in self.arrays.values()]
+        lined_up = [] if at is None else [(memory.address_of(at) & (CACHE_LINE - 1)) == 0]
+        return self.f.let(pick(tirx.all(large, *apart, *lined_up), 1, 0)) > 0
+
     def _streaming(self, origin: Expr) -> tuple[dict[str, Expr] | None, Expr]:
         """Whether the row's results bypass the caches, and the elements before the first whole cache line."""
         if not self.stores or self.is_steady:
             return None, index(0)
-        f, streamed, head = self.f, {}, None
-        for name, field in self.stores.items():
-            size, memory = (
-                dtypes.ITEMSIZE[field.dtype],
-                f.array(name, field.dtype).from_element(self.tile.first_element),
-            )
-            large = self.size * size >= f.program.knobs["reduce_stream_megabytes"] << 20
-            apart = [tirx.NE(memory.address, given.address) for given in self.arrays.values()]
-            # The first result decides where the row's whole vectors begin.
-            lined_up: list[Expr] = [] if head is None else [(memory.address_of(origin + head) & (CACHE_LINE - 1)) == 0]
-            streamed[name] = f.let(pick(tirx.all(large, self.tile.rows >= _STREAMED_ROW, *apart, *lined_up), 1, 0)) > 0
-            if head is None:
-                head = f.let(
-                    pick(streamed[name], quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), size), 0)
-                )
-        return streamed, head
+        # The first result decides where the row's whole vectors begin.
+        (first, *others), is_long = self.stores, self.tile.rows >= _STREAMED_ROW
+        streamed, memory = {first: tirx.And(is_long, self._may_stream(first, None))}, self._result(first)
+        head = quotient((0 - memory.address_of(origin)) & (CACHE_LINE - 1), dtypes.ITEMSIZE[memory.dtype])
+        head = self.f.let(pick(streamed[first], head, 0))
+        return streamed | {name: tirx.And(is_long, self._may_stream(name, origin + head)) for name in others}, head
 
     def _store(
         self, values: Vectors, result: Expr, at: Expr, count: Expr | None, streamed: dict[str, Expr] | None = None
@@ -241,49 +245,75 @@ class Sweep:
         rows = memory.load(origin, self.lanes * width)
         return self.f.let(shuffle([rows], [column + width * lane for lane in range(self.lanes)]))
 
-    def _short_rows(self) -> None:
+    def _shuffled_rows(self, width: int) -> Expr:
+        """Take the whole vectors of rows, if they have just this width. It gives how many rows that were."""
         f, lanes = self.f, self.lanes
-        last, length = (spread(convert(size, "int32"), lanes) for size in (self.tile.outers - 1, self.length))
-        shuffled = index(0)
-
-        def keep(result: Expr, runs: dict[Field, Cell]) -> None:
+        end = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
+        with f.loop(0, end, lanes) as result:
+            known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
+            self._prefetch(result * width, lanes * width)
+            for row in range(width):
+                element = functools.partial(self._shuffled, result * width, width, row)
+                self._add(runs, self._values(lanes, element, known, row))
             for field, run in runs.items():
                 self.found[field].store(result, convert(run.value, field.dtype))
+        return end
 
-        if width := f.program.knobs.get("reduce_width"):
-            shuffled = f.let(pick(self.length == width, self.tile.outers - remainder(self.tile.outers, lanes), 0))
-            with f.loop(0, shuffled, lanes) as result:
-                known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
-                self._prefetch(result * width, lanes * width)
-                for row in range(width):
-                    element = functools.partial(self._shuffled, result * width, width, row)
-                    self._add(runs, self._values(lanes, element, known, row))
-                keep(result, runs)
-        with f.loop(shuffled, self.tile.outers, lanes) as result:
-            origins = f.let(convert(tirx.Min(counting(result, lanes), last) * length, "int64"))
-            known, runs = self._known(lambda memory: memory.load(result, lanes)), self._runs(lanes)
-            with f.loop(0, self.length) as at:
-                self._add(runs, self._values(lanes, lambda memory: memory.from_element(at).gather(origins), known, at))
-            keep(result, runs)
+    def _short_rows(self) -> None:
+        f, tile, width = self.f, self.tile, None if self.stores else self.f.program.knobs.get("reduce_width")
+        first, turner = self._shuffled_rows(width) if width else index(0), Turner(f, self.length)
+        lanes, readable = turner.rows, f.let(tile.outers * self.length) if self.operands else self.readable
+        results = {name: turner.room(field.dtype) for name, field in self.stores.items()}
+        with f.loop(first, tile.outers, lanes) as result:
+            origin = f.let(result * self.length)
+            read = (*self.arrays.values(), *self.kept.values())
+            turned = {memory: turner.turned(memory.from_element(origin), readable - origin) for memory in read}
+            known = self._known(lambda memory: memory.load(result, lanes))
+            totals = {field: f.cell(zeros(field.dtype, lanes)) for field in self.found}
+            with f.loop(0, self.length, RUN) as start:
+                runs = self._runs(lanes)
+                with f.loop(start, least(start + RUN, self.length)) as row:
+                    self._prefetch(origin + (self.length + row) * lanes, lanes, 0)
+                    values = self._values(lanes, lambda memory: turned[memory].load(row * lanes, lanes), known, row)
+                    self._add(runs, values)
+                    for name, memory in results.items():
+                        memory.store(row * lanes, values[self.stores[name]])
+                for field, run in runs.items():
+                    totals[field].set(COMBINE[kind_of(field)](totals[field].value, convert(run.value, field.dtype)))
+            for field, total in totals.items():
+                self.found[field].store(result, total.value)
+            for name, memory in results.items():
+                to = f.array(name, memory.dtype).from_element(tile.first_element + origin)
+                with f.when(f.wanted(name)):
+                    turner.turn_back(memory, to, least(lanes, tile.outers - result), self._may_stream(name, origin))
 
     def _across(self) -> None:
-        f, lanes, tile, together = self.f, self.lanes, self.tile, self.f.program.knobs["reduce_rows"]
+        f, lanes, tile = self.f, self.lanes, self.tile
+        # A pass that only writes takes one row after another, so that it fills whole lines.
+        together = f.program.knobs["reduce_rows"] if self.found else 1
+        following = f.let(pick(tile.inners < self.inner, tile.inners, self.length * self.inner))
         with f.loop(0, tile.outers) as outer:
             first = f.let(outer * tile.inners)
             # The last vector of the slab before this one has spilt into these results.
             for field, found in self.found.items():
                 found.store(first, zeros(field.dtype, lanes))
             with f.loop(0, tile.rows, together) as top:
-                bottom, span = f.let(least(top + together, tile.rows)), f.let(together * self.inner)
+                bottom, origin = f.let(least(top + together, tile.rows)), f.let((outer * self.length + top) * self.inner)
+                span = f.let(pick(bottom < tile.rows, together * self.inner, following - top * self.inner))
+                span = span if self.next_tile is None else following
+                is_long = tirx.all(tile.inners >= _STREAMED_ROW, tirx.const(together == 1))
+                streams = {name: tirx.And(is_long, self._may_stream(name, origin)) for name in self.stores}
                 with f.loop(0, tile.inners, lanes) as column:
                     known, runs = self._known(lambda memory: memory.load(first + column, lanes)), self._runs(lanes)
+                    left = f.let(tile.inners - column)
                     with f.loop(top, bottom) as row:
                         at = f.let((outer * self.length + row) * self.inner + column)
                         for array in self.arrays.values() if f.program.knobs["reduce_prefetch"] else ():
                             array.prefetch(at + span, level=2)
                         values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, row)
                         self._add(runs, values)
-                        f.store_results(self.stores, values, tile.first_element + at, tile.inners - column)
+                        streamed = {name: tirx.And(one, left >= lanes) for name, one in streams.items()}
+                        f.store_results(self.stores, values, tile.first_element + at, left, streamed)
                     for field, run in runs.items():
                         found, combine = self.found[field], COMBINE[kind_of(field)]
                         total = combine(found.load(first + column, lanes), convert(run.value, field.dtype))
