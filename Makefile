@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all lint bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
+.PHONY: run test test-slow test-all lint docs bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -25,6 +25,9 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build --strict --site-dir "$(CURDIR)/build/site"
+
 bench: .venv/ready
 	mkdir -p build
 	.venv/bin/tvmops bench --torch --json build/bench.json --plot build/bench.png
@@ -41,6 +44,11 @@ kit: .venv/ready
 .venv-run/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-run
 	.venv-run/bin/python -m pip install --quiet --editable ".[toolchain]"
+	touch $@
+
+.venv-docs/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --editable ".[docs]"
 	touch $@
 
 # torchvision is kept off the path: beside a CPU build of PyTorch, importing it fails, and transformers would import it.
