@@ -7,11 +7,11 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tvmops import system
 from tvmops.runtime import cache, host
 
 COPIED_BYTES = 256 << 20
@@ -31,9 +31,8 @@ typedef float Vector __attribute__((vector_size({lanes} * 4)));
 
 
 def has_cpu_flag(flag: str) -> bool:
-    """Whether Linux lists this feature of the CPU."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and flag in info.read_text().split()
+    """Whether the CPU has the feature that Linux calls `flag`."""
+    return flag in system.cpu().flags.split()
 
 
 def _best_time(task: Callable[[int], object], threads: int) -> float:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tvmops import dtypes
+from tvmops import dtypes, system
 from tvmops.arrays import adapters
 from tvmops.arrays.array import Array, row_major
 from tvmops.arrays.context import conversions
@@ -104,7 +104,7 @@ def _add(path: Path, line: str) -> None:
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with jsonl.locked(path) as file:
+        with system.appending(path) as file:
             present = [text for _, text in jsonl.lines(path)]
             if present and '"call"' not in present[0].lower():
                 raise BadValueError("it holds something other than workloads")

@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-import mmap
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tvmops import dtypes
+from tvmops import dtypes, system
 from tvmops.arrays import device, ndarray, validate
 from tvmops.arrays.array import Array, on_host
 from tvmops.arrays.context import under_tracer
@@ -168,8 +166,6 @@ class Launched(NamedTuple):
         return Launched(form, dict(zip(form.entry.sizes, slots[isinstance(slots[0], Stream) :], strict=False)))
 
 
-#: Linux's MAP_NORESERVE, without which it refuses a mapping that is larger than the machine's memory.
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _MOST_LAUNCHES = 1_000_000
 
 
@@ -177,7 +173,7 @@ def _blank(name: str, array: Shaped) -> Values:
     # Pages of zeros that nothing touches take no memory. An upstream gradient of 1 would skip a kernel.
     order = "F" if array.transposed else "C"
     size = math.prod(array.shape) * dtypes.ITEMSIZE[array.dtype]
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE) if size > 1 << 26 else bytearray(size)
+    pages = system.fresh_pages(size, is_reserved=False) if size > 1 << 26 else bytearray(size)
     values: Values = np.ndarray(array.shape, dtypes.NUMPY[array.dtype], pages, order=order)  # type: ignore[arg-type]
     if name == "grad_output" and not array.shape:
         values[...] = 2
