@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all lint docs bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
+.PHONY: run test test-slow test-all test-windows smoke-windows lint docs bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -19,6 +19,13 @@ test-slow: .venv/ready-frameworks
 # With the longest tests, and the sweeps over every type, device, knob and instruction set.
 test-all: .venv/ready-frameworks
 	$(PYTEST)
+
+# These need Wine and micromamba; see docs/systems.md.
+test-windows: .venv/ready
+	.venv/bin/python -m pytest tests/systems/test_under_wine.py
+
+smoke-windows: .venv/ready
+	.venv/bin/python -m pytest tests/systems/test_under_wine.py -k smoke
 
 lint: .venv/ready
 	.venv/bin/ruff check .

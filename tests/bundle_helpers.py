@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 from helpers import command, require_program
+from tvmops import system
+from tvmops.aot import build
 from tvmops.cli import common
 from tvmops.formats import manifest
 from tvmops.runtime import host
@@ -15,6 +17,7 @@ from tvmops.runtime import host
 HOST = host.architectures()[-1]
 #: A bundle for a CPU with bfloat16 instructions also has the architecture without them.
 BUILT = sorted({host.base(HOST), HOST})
+LIBRARY = build.library_name(system.OWN)
 _FOLDER = tempfile.TemporaryDirectory(prefix="tvmops-bundles-")
 
 

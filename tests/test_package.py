@@ -2,25 +2,30 @@
 
 import ast
 import graphlib
+import importlib.metadata
+import itertools
 import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
 import zipfile
 
 import pytest
 
 import tvmops
+from bundle_helpers import smoothing_bundle
 from helpers import ROOT, python
 from tvmops import ops
 
 #: Each layer imports only from those before it.
 LAYERS = (
-    "errors version dtypes nested formats lang runtime arrays tracing ops sharding workers checks torch bench tuning "
-    "aot cli"
+    "errors version system dtypes nested formats lang runtime arrays tracing ops sharding workers checks torch bench "
+    "tuning aot cli"
 )
 #: The compiler takes seconds to load. It builds on the first layers, and the others import it only inside a function.
-COMPILER, UNDER_THE_COMPILER = {"schedules", "compiler"}, {"errors", "dtypes", "formats", "lang", "runtime"}
+COMPILER, UNDER_THE_COMPILER = {"schedules", "compiler"}, {"errors", "system", "dtypes", "formats", "lang", "runtime"}
 PACKAGE = ROOT / "tvmops"
 MODULES = {
     ".".join(("tvmops", *path.relative_to(root).with_suffix("").parts)).removesuffix(".__init__"): path
@@ -84,10 +89,19 @@ def run(*command, cwd=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def checkout(folder, has_links=True):
+    """A copy of the project. Without links, it has the text files that git makes of them on Windows."""
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "__pycache__"))
+    for link in (path for path in (folder / "tvmops").iterdir() if path.is_symlink() and not has_links):
+        target = link.readlink()
+        link.unlink()
+        link.write_text(str(target))
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git without links"])
 def test_installed_outside_the_checkout(tmp_path, source):
-    project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(ROOT, project, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "__pycache__"))
+    project, site = checkout(tmp_path / "project", has_links=source == "wheel"), tmp_path / "site"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", project)
         (requirement,) = project.glob("dist/*.whl")
@@ -103,4 +117,53 @@ def test_installed_outside_the_checkout(tmp_path, source):
     program = "import tvmops; assert tvmops.p_norm([3.0, 4.0]) == 5; print(tvmops.schedules.cpu.__file__)"
     done = python(program, PYTHONSAFEPATH=1, PYTHONPATH=site, TVMOPS_CACHE_DIR=tmp_path / "cache")
     assert done.stdout.startswith(str(site))
-    assert all((site / "tvmops" / name).exists() for name in ("tuning_logs", "py.typed", "__init__.pyi"))
+    assert all((site / "tvmops" / name).exists() for name in ("tuning_logs/README.md", "py.typed", "__init__.pyi"))
+
+
+def wheel_of(project, folder):
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", folder, project)
+    (wheel,) = folder.iterdir()
+    return wheel
+
+
+@pytest.mark.parametrize("has_links", [True, False], ids=["links", "no links"])
+def test_the_runtime_s_wheel_has_the_same_files(tmp_path, has_links):
+    project = checkout(tmp_path / "project", has_links)
+    whole, runtime = (
+        sorted(
+            (file.filename, file.CRC)
+            for file in zipfile.ZipFile(wheel_of(source, tmp_path / f"from {source.name}")).infolist()
+            if ".dist-info/" not in file.filename
+        )
+        for source in (project, project / "runtime-only")
+    )
+    assert runtime == whole
+    assert "tvmops/schedules/cpu/map.py" in dict(runtime)
+
+
+def test_the_runtime_needs_no_other_versions_than_tvmops():
+    whole, runtime = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "runtime-only")
+    )
+
+    def requirements(project):
+        listed = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+        return {text.partition(";")[0] for text in listed}
+
+    assert requirements(runtime) < requirements(whole)
+    assert runtime["requires-python"] == whole["requires-python"]
+
+
+@pytest.mark.slow
+def test_the_runtime_passes_pip_s_check_and_runs_a_bundle(tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (site,), program = tmp_path.glob("venv/lib/*/site-packages"), tmp_path / "venv/bin/python"
+    for package in map(importlib.metadata.distribution, ("numpy", "ml_dtypes", "loky", "cloudpickle")):
+        for top in {file.parts[0] for file in package.files} - {".."}:
+            (site / top).symlink_to(package.locate_file(top))
+    pip = [sys.executable, "-I", "-m", "pip", "--python", program]
+    run(*pip, "install", "--no-index", wheel_of(ROOT / "runtime-only", tmp_path / "dist"))
+    run(*pip, "check")
+    call = "import numpy, tvmops; print(tvmops.label_smooth_grad(numpy.float32([2]), epsilon=0.5))"
+    settings = {"TVMOPS_BUNDLE": str(smoothing_bundle())}
+    assert subprocess.check_output([program, "-I", "-c", call], env=settings, text=True) == "[1.]\n"

@@ -55,4 +55,4 @@ def planted(body):
     headers = "".join(f"#include <{name}.h>\n" for name in ("fcntl", "stdio", "unistd"))
     frame = "struct { int64_t header[3], size; double epsilon; float *in; int64_t rest[6]; float *out; }"
     source = f"{headers}{entry.PREAMBLE}int32_t tvmops_run({frame} *f) {{ {body}; return 0; }}"
-    return toolchain.link({"main.c": source, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()}, flags=["-w"])
+    return toolchain.link({"main.c": source, "launcher.c": llvm.LAUNCHER_SOURCE.read_text()})

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import queue
-import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,10 +20,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
+from tvmops import system
 from tvmops.errors import Error
 from tvmops.ops.families import definition
 from tvmops.runtime import paths
@@ -41,6 +44,30 @@ class HangError(Error):
     """A worker took too long, and was killed."""
 
 
+def wait(future: Future[Any], timeout: float | None = None) -> bool:
+    """Whether `future` is done in time. It waits in short spells, as Windows notices Ctrl-C only between them."""
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not future.done() and (left := end - time.monotonic()) > 0:
+        futures.wait([future], min(left, 0.2))
+    return future.done()
+
+
+def _answer(replies: IO[bytes], timeout: float | None) -> Any:
+    """The next reply. A thread reads it, since Windows can neither time nor interrupt a wait for a pipe."""
+    answer: Future[Any] = Future()
+
+    def read() -> None:
+        try:
+            answer.set_result(pickle.load(replies))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    if not wait(answer, timeout):
+        raise HangError(f"no answer in {timeout:.0f} s")
+    return answer.result()
+
+
 class Worker(Released):
     """Runs module-level functions in another process, which starts again after a crash or a hang.
 
@@ -48,7 +75,7 @@ class Worker(Released):
     """
 
     def __init__(self, is_visible: bool = False) -> None:
-        self._is_visible, self._operators = is_visible, b""
+        self._is_visible, self._operators, self._temporary = is_visible, b"", ""
         self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         super().__init__(self._errors.close)
@@ -69,20 +96,23 @@ class Worker(Released):
             environment = {name: value for name, value in os.environ.items() if name != "TVMOPS_RECORD"}
             # Idle BLAS threads of the reference would spin on the cores that are being measured.
             environment |= {} if self._is_visible else {"OPENBLAS_THREAD_TIMEOUT": "4"}
+            if system.OWN == system.WINDOWS:
+                # It cannot delete a library that it has loaded, so its temporary files are deleted when it has ended.
+                environment["TMPDIR"] = self._temporary = tempfile.mkdtemp(prefix="tvmops-")
             self._operators = pickle.dumps([])
-            pipes: Any = {
+            options: Any = {
                 "stdin": subprocess.PIPE,
                 "stdout": subprocess.PIPE,
                 "stderr": None if self._is_visible else self._errors,
+                **system.OWN_GROUP,
             }
-            self._process = subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
+            self._process = subprocess.Popen(command, env=environment, **options)
         return self._process
 
     def kill(self) -> None:
         """From any thread: end the process, which fails the call that waits for it."""
         if process := self._process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            system.kill_group(process.pid)
 
     def stop(self) -> None:
         """End the process, and any compiler that it has started."""
@@ -93,6 +123,8 @@ class Worker(Released):
             for pipe in filter(None, (process.stdin, process.stdout)):
                 with contextlib.suppress(OSError):
                     pipe.close()
+            if self._temporary:
+                shutil.rmtree(self._temporary, ignore_errors=True)
 
     def call(self, timeout: float | None, function: Callable[..., T], *arguments: Any) -> T:
         """The result of the function. An `Error` that it raises is raised here."""
@@ -104,9 +136,7 @@ class Worker(Released):
             process.stdin.write(pickle.dumps([]) if self._operators == before else self._operators)
             pickle.dump((function, arguments), process.stdin)
             process.stdin.flush()
-            if not select.select([process.stdout], [], [], timeout)[0]:
-                raise HangError(f"no answer in {timeout:.0f} s")
-            result: T | Error = pickle.load(process.stdout)
+            result: T | Error = _answer(process.stdout, timeout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
@@ -156,9 +186,8 @@ class Pool:
 
 
 def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+    system.wait_for_parent(parent)
+    system.kill_group(os.getpid())
 
 
 def serve(parent: str, origins: str, is_visible: str) -> None:

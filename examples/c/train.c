@@ -1,7 +1,7 @@
 // Trains a linear classifier through all five operators, with no Python and no TVM at run time.
 //
 //   tvmops compile --dtype float32 -o bundle
-//   cc train.c -Ibundle -Lbundle/x86-64 -ltvmops -Wl,-rpath,"$PWD/bundle/x86-64" -o train
+//   cc train.c $(pkg-config --cflags --libs "$PWD/bundle/x86-64/tvmops.pc") -o train
 //   ./train
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,10 +48,10 @@ int main(void) {
     check(tvmops_mul_forward_float32(ROWS, FEATURES, CLASSES, 0, 0, 1, x, weights, logits, NULL));
 
     // Each loss with its gradient, as a mean: the focal loss of class labels, and the cross-entropy of dense ones.
-    check(tvmops_sigmoid_focal_loss_both_float32(ROWS, CLASSES, /* dense */ 0, 0, 0, /* counted */ 1, logits, classes,
+    check(tvmops_sigmoid_focal_loss_both_float32(ROWS, CLASSES, /* dense */ 0, 0, 0, TVMOPS_BY_COUNT, logits, classes,
                                                  one, one, one, /* gamma */ 2, 0.25, 0.75, NULL, 0, one, NULL, &focal, NULL,
                                                  dfocal, NULL));
-    check(tvmops_sigmoid_cross_entropy_with_logits_both_float32(LOGITS, 1, /* dense */ 1, 0, 0, /* counted */ 1, logits,
+    check(tvmops_sigmoid_cross_entropy_with_logits_both_float32(LOGITS, 1, /* dense */ 1, 0, 0, TVMOPS_BY_COUNT, logits,
                                                                 tvmops_array(soft, TVMOPS_FLOAT32, LOGITS), one, one,
                                                                 one, one, one, NULL, &entropy, NULL, dentropy, NULL));
     for (int i = 0; i < LOGITS; i++) dfocal[i] += dentropy[i];

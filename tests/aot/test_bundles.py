@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 
 import tvmops
-from bundle_helpers import BUILT, HOST, bundle_of, command_here, reordered, rewrite, smoothing_bundle
+from bundle_helpers import BUILT, HOST, LIBRARY, bundle_of, command_here, reordered, rewrite, smoothing_bundle
 from emulator.driver import Emulator
 from helpers import ROOT, assert_accurate, command, normal, python, require_opencl, require_program, sweep
 from tvmops import dtypes, ops
-from tvmops.aot import build, folder, selection
+from tvmops.aot import folder, selection
 from tvmops.aot.contents import prefix
 from tvmops.checks import suites
 from tvmops.checks.suite import Case
@@ -157,7 +157,7 @@ def test_a_cpu_s_name_stands_for_its_instruction_set(name, arch):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
-@pytest.mark.parametrize("name", ["tvmops.h", f"{host.family(HOST)}/{build.LIBRARY}", manifest.NAME])
+@pytest.mark.parametrize("name", ["tvmops.h", f"{host.family(HOST)}/{LIBRARY}", manifest.NAME])
 def test_a_damaged_file_is_refused_by_name(bundle, name, damage):
     data = (bundle / name).read_bytes()
     (bundle / name).write_bytes(data[: len(data) // 2] if damage == "truncated" else data.replace(b"smooth", b"smoosh"))

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import tvmops
-from bundle_helpers import HOST, command_here
+from bundle_helpers import HOST, LIBRARY, command_here
 from calls import HEADS, STATS, bits
 from helpers import normal
 from tvmops import dtypes, ops
-from tvmops.aot import build
 from tvmops.checks.suite import stored
 from tvmops.formats.spec import Kind
 from tvmops.ops.families.head import chunks
@@ -69,7 +68,7 @@ def in_c(value, kind):
 def status_of(bundle, operator, given):
     """That of the C function, in a workspace of just the size that it asks for. What is left out is 0."""
     library, name = (
-        ctypes.CDLL(str(bundle / host.family(HOST) / build.LIBRARY)),
+        ctypes.CDLL(str(bundle / host.family(HOST) / LIBRARY)),
         f"tvmops_{operator}_{given['x'].dtype}",
     )
     arguments = [in_c(given.get(key, 0), kind) for key, kind, _ in ops.catalogue()[operator].routine.params]

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 import tvmops
-from bundle_helpers import HOST, bundle_of, command_here, smoothing_bundle
+from bundle_helpers import HOST, LIBRARY, bundle_of, command_here, smoothing_bundle
 from helpers import ROOT, require_program
 from tvmops import dtypes, ops
-from tvmops.aot import build, c_header, selection
+from tvmops.aot import c_header, selection
 from tvmops.arrays import copying
 from tvmops.formats import manifest
 from tvmops.runtime import host
@@ -46,7 +46,7 @@ def test_a_shared_kernel_has_no_function():
 
 
 def test_the_library_tells_its_release():
-    version = ctypes.CDLL(str(smoothing_bundle() / FAMILY / build.LIBRARY)).tvmops_version
+    version = ctypes.CDLL(str(smoothing_bundle() / FAMILY / LIBRARY)).tvmops_version
     version.restype = ctypes.c_char_p
     assert version().decode() == tvmops.__version__
     assert f'#define TVMOPS_VERSION "{tvmops.__version__}"' in (smoothing_bundle() / "tvmops.h").read_text()
@@ -57,7 +57,7 @@ def test_the_library_exports_only_its_interface(tmp_path, monkeypatch, arch, com
     require_program("readelf")
     monkeypatch.setenv("CC", compiler) if compiler else monkeypatch.delenv("CC", raising=False)
     command_here("compile", "label_smooth", "--dtype", "float16", "--arch", arch, "-o", bundle := tmp_path / "b")
-    library = bundle / host.family(arch) / build.LIBRARY
+    library = bundle / host.family(arch) / LIBRARY
     listed = subprocess.run(
         ["readelf", "--dyn-syms", "-dW", library], capture_output=True, text=True, check=True
     ).stdout
@@ -65,4 +65,4 @@ def test_the_library_exports_only_its_interface(tmp_path, monkeypatch, arch, com
     runs = {choice.symbol for choices in manifest.read(bundle).kernels[arch].values() for choice in choices}
     assert exported == declared((bundle / "tvmops.h").read_text()) | runs | {"tvmops_launch", "tvmops_use_openmp"}
     assert "NODELETE" in listed
-    assert f"[{build.LIBRARY}]" in listed
+    assert f"[{LIBRARY}]" in listed

@@ -19,30 +19,23 @@ FAMILY = host.family(HOST)
 OTHER = {"x86-64": "aarch64", "aarch64": "x86-64"}[FAMILY]
 EXAMPLE = ROOT / "examples" / "c" / "train.c"
 
-WORKLOADS = """
-{"call": "label_smooth", "x": "uint8[4001, 11]", "gradient": false}
-{"call": "mul", "x": "float32[4001, 37]", "y": "float32[37, 11]"}
-{"call": "p_norm", "x": "float32[37, 11]", "axis": 0}
-{"call": "sigmoid_focal_loss_and_grad", "logits": "float32[4001, 11]", "labels": "int32[4001]"}
-{"call": "sigmoid_cross_entropy_with_logits_and_grad", "logits": "float32[4001, 11]", "labels": "float32[4001, 11]"}
-"""
-
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("c")
-    (folder / "calls.jsonl").write_text(WORKLOADS)
     archs = f"x86-64-v2,x86-64-v3,aarch64,{HOST}"
-    command_here("compile", "--workloads", folder / "calls.jsonl", "--arch", archs, "-o", folder / "bundle")
+    command_here("compile", "--workloads", ROOT / "tests/aot/train.jsonl", "--arch", archs, "-o", folder / "bundle")
     return folder / "bundle"
 
 
 def compiled(bundle, source, family, folder, *flags):
-    library = bundle / family
-    linking = [f"-I{bundle}", f"-L{library}", "-ltvmops", f"-Wl,-rpath,{library}", "-o", folder / "program"]
+    require_program("pkg-config")
+    flags += (*subprocess.check_output(["pkg-config", "--cflags", "--libs", bundle / family / "tvmops.pc"]).split(),)
     compiler = toolchain.require(family)[0]
     # Without -O2, zig would first build its sanitiser's library.
-    subprocess.run([*compiler, "-O2", "-Wall", "-Wextra", "-Werror", *flags, source, *linking], check=True)
+    subprocess.run(
+        [*compiler, "-O2", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", folder / "program"], check=True
+    )
     return folder / "program"
 
 
@@ -107,10 +100,10 @@ static int threads() {
   return count;
 }
 
-static int32_t focal(const float *x, tvmops_operand labels, double gamma, float *dx) {
+static int32_t focal(const float *x, tvmops_operand labels, double gamma, float *dx, int64_t rules = 0) {
   tvmops_operand one = tvmops_constant(1);
-  return tvmops_sigmoid_focal_loss_both_float32(2, 2, 0, 0, 0, 0, x, labels, one, one, one, gamma, 1, 1, 0, 0, one, 0,
-                                                0, 0, dx, 0);
+  return tvmops_sigmoid_focal_loss_both_float32(2, 2, 0, /* ignore_index */ 3, rules, TVMOPS_BY_NORMALIZER, x, labels,
+                                                one, one, one, gamma, 1, 1, 0, 0, one, 0, 0, 0, dx, 0);
 }
 
 int main() {
@@ -123,6 +116,12 @@ int main() {
   assert(focal(x, tvmops_array(x, TVMOPS_FLOAT32, 2), 2, dx) == TVMOPS_BAD_ARGUMENT);
   assert(focal(0, tvmops_array(labels, TVMOPS_INT64, 2), 2, dx) == TVMOPS_BAD_ARGUMENT);
   assert(dx[0] == 7 && dx[3] == 7);
+  int64_t odd[2] = {-1, 3};
+  tvmops_operand unusual = tvmops_array(odd, TVMOPS_INT64, 2);
+  assert(focal(x, unusual, 2, dx, TVMOPS_IGNORE_INDEX) == TVMOPS_BAD_LABEL);
+  assert(focal(x, unusual, 2, dx, TVMOPS_IGNORE_INDEX | TVMOPS_IGNORE_NEGATIVE) == TVMOPS_OK && !dx[0] && !dx[3]);
+  assert(focal(x, unusual, 2, dx, TVMOPS_NEGATIVE_IS_BACKGROUND | TVMOPS_NAN_OUT_OF_RANGE) == TVMOPS_OK);
+  assert(dx[0] > 0 && isnan(dx[3]));
   assert(tvmops_p_norm_forward_float32(1, -4, 1, 2, x, &norm, 0, 0, 0) == TVMOPS_BAD_ARGUMENT);
   assert(tvmops_p_norm_forward_float32_workspace(1LL << 40, 1LL << 40, 1, 2, x, &norm, 0, 0) == TVMOPS_BAD_ARGUMENT);
   assert(tvmops_p_norm_forward_float32(1, 0, 1, 2, 0, &norm, 0, 0, 0) == TVMOPS_OK && norm == 0);

@@ -12,6 +12,7 @@ from pathlib import Path
 from tvmops import dtypes
 from tvmops.aot import c_routines, interface
 from tvmops.aot.interface import Function, Use
+from tvmops.formats import labels
 from tvmops.formats.spec import Domain, Form, Kind, Param
 from tvmops.version import VERSION
 
@@ -83,6 +84,7 @@ def render(forms: Iterable[Form]) -> str:
     for whole in c_routines.offered(functions):
         lines += ["", *_routine_comment(whole), *map(_wrapped, routine_prototypes(whole))]
     return string.Template(Path(__file__).with_name("header.h").read_text()).substitute(
+        vars(labels),
         version=VERSION,
         types="".join(f"  TVMOPS_{name.upper()} = {code},\n" for name, code in dtypes.CODE.items()).rstrip(",\n"),
         functions="\n".join(lines),

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import shutil
-import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from tvmops import system
 from tvmops.errors import BadValueError
 from tvmops.formats import manifest
 from tvmops.formats.files import replacing
-
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def _bundled_files(folder: Path) -> set[Path]:
@@ -37,8 +34,8 @@ def check(folder: Path) -> None:
                     f"{folder} holds {name}, which is not part of a readable bundle; "
                     "expected a new or empty folder, or an earlier bundle and nothing else"
                 )
-        if folder.is_mount() or folder == Path.cwd():
-            what = "a mount point" if folder.is_mount() else "the current folder"
+        if os.path.ismount(folder) or folder == Path.cwd():
+            what = "a mount point" if os.path.ismount(folder) else "the current folder"
             raise BadValueError(f"{folder} is {what}, which cannot be replaced in one step; name a folder inside it")
     parent = next(path for path in folder.parents if path.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
@@ -47,21 +44,22 @@ def check(folder: Path) -> None:
 
 def _exchange(new: Path, folder: Path) -> None:
     """Swap two folders: in one step on Linux, where the file system can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename and rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
+    if system.exchange(new, folder):
         return
     aside = new.with_suffix(".earlier")
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    try:
-        folder.rename(aside)
+    with system.uninterrupted():
+        try:
+            folder.rename(aside)
+        except PermissionError as error:
+            raise BadValueError(
+                f"cannot replace {folder} ({error.strerror}); end the programs that use it, or name another folder"
+            ) from None
         try:
             new.rename(folder)
-        except OSError:
+        except BaseException:
             aside.rename(folder)
             raise
         aside.rename(new)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def replace(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -42,6 +42,22 @@ const char *tvmops_architecture(void);
 // The most threads for a call. 0 restores the default: TVMOPS_NUM_THREADS, or else the CPUs that the process may use.
 int32_t tvmops_set_num_threads(int32_t count);
 
+// The bits of a loss's `label_rules`, which may be joined with |.
+enum tvmops_label_rule {
+  TVMOPS_IGNORE_INDEX = $IGNORE_INDEX,  // A label that equals `ignore_index` is ignored.
+  TVMOPS_IGNORE_NEGATIVE = $IGNORE_NEGATIVE,  // So is any label below 0.
+  TVMOPS_NEGATIVE_IS_BACKGROUND = $NEGATIVE_IS_BACKGROUND,  // In a sigmoid loss, a class label below 0 is background.
+  TVMOPS_NAN_OUT_OF_RANGE = $NAN_OUT_OF_RANGE  // A label out of range makes its row NaN, and gives no TVMOPS_BAD_LABEL.
+};
+
+// The values of a loss's `counted`: what the loss and its gradient are divided by.
+enum tvmops_counted {
+  TVMOPS_BY_NORMALIZER = 0,  // By `normalizer`.
+  TVMOPS_BY_COUNT = 1,  // By the count that a mean divides by, which leaves out the ignored labels.
+  // For a sigmoid loss with dense labels, in one pass fewer: `reduced` by the count, and all else by `normalizer`.
+  TVMOPS_REDUCED_BY_COUNT = $COUNT_LATE
+};
+
 enum tvmops_type {
   TVMOPS_CONSTANT = 0,
 $types

@@ -1,8 +1,13 @@
 // What the generated functions of a bundle's C library share. `levels` and `names` are defined before this.
 #include <math.h>
-#include <sched.h>
 #include <stdatomic.h>
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
+#include <sched.h>
 #include <unistd.h>
+#endif
 
 enum { MOST_THREADS = 1024 };
 
@@ -49,7 +54,14 @@ static int cpu_level(void) {
 // 2 with Arm's instructions for bfloat16.
 static int cpu_level(void) { return getauxval(AT_HWCAP2) & (1 << 14) /* HWCAP2_BF16 */ ? 2 : 1; }
 #else
-static int cpu_level(void) { return 1; }
+#include <sys/sysctl.h>
+
+static int cpu_level(void) {
+  int has_bfloat16 = 0;
+  size_t size = sizeof has_bfloat16;
+  sysctlbyname("hw.optional.arm.FEAT_BF16", &has_bfloat16, &size, NULL, 0);
+  return has_bfloat16 ? 2 : 1;
+}
 #endif
 
 // The position in `levels` of the best architecture that this CPU runs, or -1.
@@ -70,15 +82,25 @@ const char *tvmops_architecture(void) { return best_architecture() < 0 ? NULL : 
 
 static atomic_int thread_count;
 
+static long usable_cpus(void) {
+#ifdef _WIN32
+  // The mask is 0 for a process that spans several groups of 64 CPUs.
+  DWORD_PTR allowed = 0, all;
+  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+  return allowed ? __builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+#else
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return sysconf(_SC_NPROCESSORS_ONLN);
+#endif
+}
+
 static int default_threads(void) {
   const char *chosen = getenv("TVMOPS_NUM_THREADS");
   long count = chosen ? strtol(chosen, NULL, 10) : 0;
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (count < 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
-#endif
-  if (count < 1) count = sysconf(_SC_NPROCESSORS_ONLN);
-  return (int)least(greatest(count, 1), MOST_THREADS);
+  return (int)least(greatest(count < 1 ? usable_cpus() : count, 1), MOST_THREADS);
 }
 
 int32_t tvmops_set_num_threads(int32_t count) {

@@ -13,6 +13,7 @@ from tvmops.formats.spec import Form, KernelSpec
 from tvmops.formats.workloads import Workload
 from tvmops.lang.graph import Matmul
 from tvmops.runtime import host, tuned
+from tvmops.system import System
 from tvmops.tracing import replay
 
 _DEFAULTS = {
@@ -23,9 +24,10 @@ _DEFAULTS = {
 }
 
 
-def default_architectures(target: str) -> tuple[str, ...]:
-    """Enough to run on any device of the target; for llvm, on any of this machine's family."""
-    return _DEFAULTS[host.architectures()[0] if target == "llvm" else target]
+def default_architectures(target: str, system: System) -> tuple[str, ...]:
+    """Enough to run on any device of the target. For llvm, that is this machine's family if `system` runs on it."""
+    own = host.architectures()[0]
+    return _DEFAULTS[target if target != "llvm" else own if own in system.families else system.families[0]]
 
 
 def _with_shared(forms: Iterable[Form], target: str) -> list[Form]:

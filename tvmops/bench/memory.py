@@ -8,6 +8,7 @@ import gc
 from collections.abc import Callable
 from pathlib import Path
 
+from tvmops import system
 from tvmops.runtime import pool
 
 
@@ -21,6 +22,8 @@ def peak_extra(call: Callable[[], object]) -> int | None:
 
     Whatever tvmops and ``malloc`` keep for reuse is given back first, so that results count in full.
     """
+    if system.OWN != system.LINUX:
+        return None
     gc.collect()
     pool.clear()
     with contextlib.suppress(AttributeError):

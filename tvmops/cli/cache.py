@@ -42,4 +42,7 @@ def listing() -> None:
 @command.command("clear")
 def clear() -> None:
     """Delete the compiled kernels, and nothing else in the folder."""
-    click.echo(f"Deleted {_summary(cache.clear())} from {cache.directory()}")
+    deleted, kept = cache.clear()
+    click.echo(f"Deleted {_summary(deleted)} from {cache.directory()}")
+    if kept:
+        raise click.ClickException(f"could not delete {_summary(kept)}: read-only, or loaded by a program on Windows")

@@ -15,11 +15,11 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from tvmops import dtypes, ops
+from tvmops import dtypes, ops, system
 from tvmops.errors import Error
 from tvmops.formats import files, jsonl
 from tvmops.formats.spec import TARGETS
-from tvmops.workers import CrashError, Pool
+from tvmops.workers import CrashError, Pool, wait
 
 T = TypeVar("T")
 #: Of progress, where it goes to a file.
@@ -93,6 +93,12 @@ dtypes_option = click.option(
 target_option = click.option(
     "--target", type=click.Choice(TARGETS, case_sensitive=False), default="llvm", show_default=True
 )
+system_option = click.option(
+    "--system",
+    type=click.Choice(list(system.BY_OPTION), case_sensitive=False),
+    callback=lambda _context, _parameter, given: system.BY_OPTION.get(given, system.OWN),
+    help="The operating system that is to run the CPU kernels.  [default: this one]",
+)
 workloads_option = click.option(
     "--workloads",
     "workload_files",
@@ -101,6 +107,11 @@ workloads_option = click.option(
     metavar="FILE",
     help="Only for the calls in this file, which TVMOPS_RECORD writes. May be repeated.",
 )
+
+
+def quoted(path: Path | str) -> str:
+    """A path as one word of this system's shell."""
+    return system.command_line([str(path)])
 
 
 def check_writable(path: Path) -> None:
@@ -143,6 +154,7 @@ def run_jobs(function: Callable[..., T], jobs: Mapping[str, tuple[Any, ...]], pr
             bar.update(task, description=name, completed=done, refresh=True)
             if not console.is_terminal and done % (len(jobs) // _MOST_LINES + 1) == 0:
                 console.print(f"[{done + 1}/{len(jobs)}] {name}", soft_wrap=True)
+            wait(future)
             if isinstance(future.exception(), CrashError):
                 raise click.ClickException("a worker process died: it crashed, or the machine ran out of memory")
             yield future.result()

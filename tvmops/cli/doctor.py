@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import platform
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from importlib import metadata
 
 import click
 
+from tvmops import system
 from tvmops.compiler import toolchain
 from tvmops.errors import Error, SetupError
 from tvmops.formats.spec import TARGETS
@@ -53,6 +53,7 @@ def facts() -> dict[str, str | int]:
         "tvmops": VERSION,
         "python": platform.python_version(),
         **{package: _version(package) for package in _PACKAGES},
+        "system": system.OWN.name,
         "cpu": host.cpu_name(),
         "arch": host.architectures()[-1],
         "threads": host.requested_threads() or host.usable_cpus(),
@@ -61,6 +62,8 @@ def facts() -> dict[str, str | int]:
 
 def _pins() -> str:
     jit.require_tvm("running without TVMOPS_BUNDLE")
+    if _version("tvmops-runtime") != "not installed":
+        raise SetupError("tvmops-runtime is for bundles, and pins no version of TVM; uninstall it, and install tvmops")
     pins = [text for text in metadata.requires("tvmops") or () if text.startswith("apache-tvm")]
     if any(f"{name}=={_version(name)}" != pin for pin in pins for name in [pin.partition("==")[0]]):
         raise SetupError(f"other versions than those that are known to work; run: pip install {' '.join(pins)}")
@@ -69,7 +72,9 @@ def _pins() -> str:
 
 def _compiler() -> str:
     toolchain.link({"trial.c": "int tvmops_trial;"})
-    return ", ".join(shlex.join(command) for command in toolchain.compilers())
+    if system.OWN == system.WINDOWS:
+        return f"clang and lld of ziglang {_version('ziglang')}"
+    return ", ".join(map(system.command_line, toolchain.compilers()))
 
 
 def _cache() -> str:

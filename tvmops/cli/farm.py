@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
+from tvmops import system
 from tvmops.tuning import rpc, serving
 
 _LAST_PORT = 65535
@@ -75,6 +76,8 @@ def tracker(host: str, port: int) -> None:
 @click.option("--port", type=click.IntRange(1, _LAST_PORT), help="[default: the first free one from 9091]")
 def worker(tracker_address: str, key: str, host: str, port: int | None) -> None:
     """Measure kernels on this machine's devices for the jobs of a tracker."""
+    if system.OWN == system.WINDOWS:
+        raise click.ClickException("a worker needs fork, which Windows lacks; use tune --export, and measure here")
     address, key = rpc.address(tracker_address), rpc.checked_key(key)
     rpc.require()
     rpc.connect(address).close()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from tvmops import system
 from tvmops.cli import common
 from tvmops.errors import SetupError
 from tvmops.runtime import bundles
@@ -19,7 +20,8 @@ def command(folder: Path) -> None:
     bundle = bundles.Bundle(folder)
     described = bundle.manifest
     size = sum((folder / name).stat().st_size for name in described.files) / 1e6
-    click.echo(f"A bundle for {described.target}, built by tvmops {described.tvmops}.")
+    where = f" on {system.name_of(described.system)}" if described.system else ""
+    click.echo(f"A bundle for {described.target}{where}, built by tvmops {described.tvmops}.")
     click.echo(f"Its {len(described.files)} files ({size:.1f} MB) match their checksums.")
     click.echo(f"Architectures: {', '.join(sorted(described.kernels))}.")
     if described.target == "llvm":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 
 import click
@@ -21,4 +20,4 @@ def command(batch: Path, log: Path, time_limit: float | None) -> None:
     A batch is native code: run only one that you trust. The same command resumes.
     """
     tune.report(setup.measure(batch, time_limit, log))
-    click.echo(f"\nTake the log back, and run there: tvmops logs merge {shlex.quote(log.name)}")
+    click.echo(f"\nTake the log back, and run there: tvmops logs merge {common.quoted(log.name)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import click
 from tvmops.cli import common
 from tvmops.formats import jsonl
 from tvmops.runtime import tuned
+from tvmops.system import OWN, System
 from tvmops.tuning import setup
 from tvmops.tuning.progress import duration
 from tvmops.tuning.tasks import Outcome, sizes_text
@@ -60,6 +60,7 @@ def report(outcomes: Sequence[Outcome]) -> None:
 @click.option("--key", help="The key of those workers.")
 @click.option("--export", "batch", type=common.FILE, help="Only build candidates, into this file, for tvmops measure.")
 @click.option("--arch", help="With --export: the device's architecture, as tvmops doctor shows it there.")
+@common.system_option
 def command(
     operators: list[str],
     workload_files: tuple[Path, ...],
@@ -73,6 +74,7 @@ def command(
     key: str | None,
     batch: Path | None,
     arch: str | None,
+    system: System,
 ) -> None:
     """Search for faster knobs: for the calls of a workload file, or else for the benchmarks.
 
@@ -80,13 +82,15 @@ def command(
     """
     if (batch is None) != (arch is None):
         raise click.UsageError("--export and --arch go together")
+    if system != OWN and not batch:
+        raise click.UsageError("--system goes with --export, since a job measures kernels for its own system")
     if batch and (tracker or key or log or time_limit is not None):
         raise click.UsageError("--export measures nothing, so it takes no --tracker, --key, --log or --time-limit")
     wanted = setup.Wanted.checked(operators, types, workload_files, target, trials, seed)
     if batch and arch:
-        count = setup.export(wanted, arch, batch)
+        count = setup.export(wanted, arch, system, batch)
         click.echo(f"Built {count} candidates of {len(wanted.tasks)} kernels. On the device, run:")
-        click.echo(f"tvmops measure {shlex.quote(batch.name)} --log measured.jsonl")
+        click.echo(f"tvmops measure {common.quoted(batch.name)} --log measured.jsonl")
         return
     try:
         report(setup.tune(wanted, time_limit, log, tracker, key))
@@ -94,5 +98,5 @@ def command(
         click.echo("\nInterrupted. The trials so far are in the log, and the same command goes on from them.", err=True)
         raise SystemExit(130) from None
     if log and log.resolve() not in map(Path.resolve, tuned.user_logs()):
-        click.echo(f"\nCalls use this log with TVMOPS_TUNING_LOGS={shlex.quote(str(log.resolve()))},")
-        click.echo(f"or after: tvmops logs merge {shlex.quote(str(log))}")
+        click.echo(f"\nCalls use this log with TVMOPS_TUNING_LOGS={common.quoted(log.resolve())},")
+        click.echo(f"or after: tvmops logs merge {common.quoted(log)}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import fcntl
 import io
 import json
 import os
@@ -145,25 +144,14 @@ def check_format(given: Any, known: int) -> None:
         raise BadValueError(f"format {given!s:.20} is newer than this tvmops reads ({known}); upgrade tvmops")
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[IO[bytes]]:
-    """The file, created if need be, while no other process appends to it or replaces it."""
-    while True:
-        with path.open("a+b", buffering=0) as file:
-            # Some network file systems have no locks. A line is still added by a single write.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                yield file
-                return
-
-
 def append(file: IO[bytes], text: str) -> None:
-    """Add lines to a `locked` file, all or none. A last line that was cut short stays apart from them."""
+    """Add lines to a file of `system.appending`, all or none. A last line that was cut short stays apart from them."""
     size = os.fstat(file.fileno()).st_size
-    if not json.detect_encoding(os.pread(file.fileno(), 4, 0)).startswith("utf-8"):
+    file.seek(0)
+    if not json.detect_encoding(file.read(4)).startswith("utf-8"):
         raise BadValueError(f"{file.name} is not UTF-8, so nothing can be added to it; save it as UTF-8")
-    unfinished = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+    file.seek(max(size - 1, 0))
+    unfinished = size and file.read(1) != b"\n"
     data = ("\n" * bool(unfinished) + text + "\n").encode()
     if size + len(data) > LARGEST_FILE:
         raise BadValueError(

@@ -7,12 +7,12 @@ import functools
 import hashlib
 import io
 import os
-import platform
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
+from tvmops import system
 from tvmops.errors import BadTypeError, BadValueError, SetupError
 from tvmops.formats import jsonl, manifest
 from tvmops.formats.buckets import PRODUCT, Bucket
@@ -31,11 +31,15 @@ class Code(Protocol):
 
 
 def _checksum(path: Path, file: io.BufferedReader) -> str:
-    """A header is text, and git or an editor may have changed the white space at the ends of its lines."""
-    if path.suffix == ".h":
+    """In a text file, git or an editor may have changed the white space at the ends of the lines."""
+    if path.suffix in (".h", ".pc"):
         lines = jsonl.read_text(path, manifest.LARGEST).rstrip().split("\n")
         return hashlib.sha256("".join(f"{line.rstrip()}\n" for line in lines).encode()).hexdigest()
     return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+#: The checksum of each library that has been loaded, by the name that the loader knows.
+_linked: dict[Path, str] = {}
 
 
 class Bundle:
@@ -66,8 +70,11 @@ class Bundle:
     def best_for_cpu(self) -> str:
         """The architecture that this CPU uses, of an llvm bundle."""
         runs, held = host.architectures()[::-1], self.manifest.kernels
-        if self.manifest.system != platform.system():
-            raise SetupError(f"{self.folder} was built for {self.manifest.system}, and this is {platform.system()}")
+        if self.manifest.system != system.OWN.key:
+            raise SetupError(
+                f"{self.folder} was built for {system.name_of(self.manifest.system)}, and this is {system.OWN.name}; "
+                f"build it again with --system {system.OWN.name.lower()}"
+            )
         if not (arch := next((arch for arch in runs if arch in held), None)):
             raise SetupError(
                 f"{self.folder} holds code for {', '.join(held)}, and this CPU runs only {', '.join(runs)}; "
@@ -88,14 +95,16 @@ class Bundle:
         kernels = self.manifest.kernels[self.best_for_cpu()]
         for name in {choice.file for choices in kernels.values() for choice in choices}:
             with self.open(name) as file:
-                # The loader answers a name that it has seen with the library of that time, so each gets a name of
-                # its own: that of a descriptor which stays open.
-                own = Path(f"/proc/self/fd/{os.dup(file.fileno())}")
+                # The loader answers a name that it has seen with the library of that time.
+                own, checksum = system.lasting_name(file) or self.folder / name, self.manifest.files[name]
+                if _linked.get(own, checksum) != checksum:
+                    raise SetupError(f"{own} has changed since this process loaded it; use a folder of another name")
                 try:
-                    self.libraries[name] = ctypes.CDLL(str(own if own.exists() else self.folder / name))
+                    self.libraries[name] = ctypes.CDLL(str(own))
                 except OSError as error:
                     cause = str(error).replace(f"{own}: ", "").replace(str(own), name)
                     raise SetupError(f"{self.folder / name} cannot be loaded here: {cause}") from None
+                _linked[own] = checksum
 
 
 class _Bundled(NamedTuple):

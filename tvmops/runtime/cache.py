@@ -7,25 +7,26 @@ does not match its name is a miss, so a damaged library is never loaded.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
 import re
 import shutil
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tvmops import system
 from tvmops.errors import SetupError
 from tvmops.formats import files
 from tvmops.runtime import paths
 
 T = TypeVar("T")
 
+#: The suffix of an entry that holds a shared library.
+LIBRARY = system.OWN.suffix
 _PACKAGE = Path(__file__).parent.parent
 #: What generated code depends on: these folders, and the files outside them that they take definitions from.
 _SOURCE_FOLDERS = ("lang", "ops", "compiler", "schedules")
@@ -80,7 +81,7 @@ def _fingerprint() -> tuple[str, ...]:
         tvm_version = metadata.version("apache-tvm")
     except metadata.PackageNotFoundError:
         tvm_version = "absent"
-    return source_digest(_PACKAGE), tvm_version, platform.system(), platform.machine(), *platform.libc_ver()
+    return source_digest(_PACKAGE), tvm_version, system.OWN.key, platform.machine(), *platform.libc_ver()
 
 
 def _load_stored(folder: Path, load: Callable[[Path], T], suffix: str) -> T | None:
@@ -94,8 +95,10 @@ def _load_stored(folder: Path, load: Callable[[Path], T], suffix: str) -> T | No
 
 def _write(folder: Path, library: bytes, suffix: str) -> Path:
     path = folder / f"{_digest(library)}{suffix}"
-    with files.replacing(path, is_durable=False) as file:
-        file.write(library)
+    # Another process may have stored and loaded the same bytes, and Windows replaces no library that is loaded.
+    if not (path.is_file() and path.read_bytes() == library):
+        with files.replacing(path, is_durable=False) as file:
+            file.write(library)
     return path
 
 
@@ -111,25 +114,15 @@ def _store(folder: Path, library: bytes, load: Callable[[Path], T], suffix: str)
     return attempt()
 
 
-def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            # Unlike flock, this lock is not inherited, so it ends with its process whatever children live on.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.02)
-        else:
-            return
-
-
 @contextlib.contextmanager
 def _turn(folder: Path) -> Iterator[None]:
     """Let one process build an entry while the others wait. Writes are atomic, so going ahead without is safe."""
+    import filelock
+
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context((folder / "lock").open("ab")).fileno())
+            stack.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
         yield
 
 
@@ -156,12 +149,14 @@ def _folder(name: str, identity: object) -> Path:
     return directory() / "kernels" / f"{name}-{_digest(repr((identity, _fingerprint())).encode())}"
 
 
-def find(name: str, identity: object, load: Callable[[Path], T], suffix: str = ".so") -> T | None:
+def find(name: str, identity: object, load: Callable[[Path], T], suffix: str = LIBRARY) -> T | None:
     """What `fetch` would give without building, or None. This writes nothing."""
     return _load_stored(_folder(name, identity), load, suffix)
 
 
-def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = ".so") -> T:
+def fetch(
+    name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = LIBRARY
+) -> T:
     """Load the library that the `repr` of `identity` stands for, building and storing it first if need be."""
     root, folder = directory(), _folder(name, identity)
     if (loaded := _load_stored(folder, load, suffix)) is not None:
@@ -199,10 +194,15 @@ def entries() -> list[Stored]:
     return found
 
 
-def clear() -> list[Stored]:
-    """Delete every entry, and return what was deleted."""
-    stored = entries()
-    for entry in stored:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(entry.folder)
-    return stored
+def clear() -> tuple[list[Stored], list[Stored]]:
+    """Delete every entry. Returns those that were deleted, and those that the system would not let go."""
+    deleted, kept = [], []
+    for entry in entries():
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(entry.folder)
+        except PermissionError:
+            kept.append(entry)
+        else:
+            deleted.append(entry)
+    return deleted, kept

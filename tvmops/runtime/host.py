@@ -6,8 +6,8 @@ import functools
 import os
 import platform
 import sys
-from pathlib import Path
 
+from tvmops import system
 from tvmops.errors import BadValueError, SetupError
 
 MAX_THREADS = 1024
@@ -23,27 +23,10 @@ _X86_LEVELS = {
 _PAIRS = "-bf16"
 
 
-@functools.cache
-def _cpuinfo() -> dict[str, str]:
-    fields = {}
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            for line in lines:
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except OSError:
-        pass
-    return fields
-
-
 def cpu_name() -> str:
     """The CPU's name, with the numbers of its design: a virtual machine may give several designs one name."""
-    info = _cpuinfo()
-    name = info.get("model name") or platform.processor() or platform.machine()
-    keys = {"cpu family": "family", "model": "model", "CPU implementer": "implementer", "CPU part": "part"}
-    design = ", ".join(f"{word} {info[key]}" for key, word in keys.items() if key in info)
+    name = system.cpu().name or platform.processor() or platform.machine()
+    design = ", ".join(f"{word} {number}" for word, number in system.cpu().design.items())
     return f"{name} ({design})" if design else name
 
 
@@ -79,9 +62,9 @@ def architectures() -> list[str]:
     """
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        return arm_levels(_cpuinfo().get("Features", ""))
+        return arm_levels(system.cpu().flags)
     if machine in ("x86_64", "amd64"):
-        return x86_levels(_cpuinfo().get("flags", ""))
+        return x86_levels(system.cpu().flags)
     raise SetupError(f"tvmops has kernels for x86-64 and aarch64, but this machine is {machine}")
 
 
@@ -114,12 +97,3 @@ def torch_threads() -> int:
 def thread_count() -> int:
     """How many threads the next call may use."""
     return requested_threads() or torch_threads() or usable_cpus()
-
-
-def is_forked() -> bool:
-    """Whether this process came from a fork with no exec, even one that happened before tvmops was imported."""
-    try:
-        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-    except OSError:
-        return False
-    return bool(flags & 0x40)  # PF_FORKNOEXEC, see proc_pid_stat(5)

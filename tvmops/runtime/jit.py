@@ -29,7 +29,9 @@ def has_tvm() -> bool:
 def require_tvm(purpose: str) -> None:
     """Raise unless the compiler is installed."""
     if not has_tvm():
-        raise SetupError(f"{purpose} needs TVM, which is not installed: install tvmops with its dependencies")
+        raise SetupError(
+            f"{purpose} needs TVM, which is not installed: install tvmops with its dependencies, not tvmops-runtime"
+        )
 
 
 def is_enabled() -> bool:
@@ -40,7 +42,9 @@ def is_enabled() -> bool:
     return enabled
 
 
-def fetch(name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = ".so") -> T:
+def fetch(
+    name: str, identity: object, build: Callable[[], bytes], load: Callable[[Path], T], suffix: str = cache.LIBRARY
+) -> T:
     """`cache.fetch`, which builds only if calls may compile."""
     if not has_tvm():
         raise NotBuiltError("TVM is not installed")

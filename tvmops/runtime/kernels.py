@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from tvmops import system
 from tvmops.errors import SetupError
 from tvmops.formats import buckets
 from tvmops.formats.spec import Entry, Form, Kernel, KernelSpec, Knobs
@@ -86,7 +87,7 @@ def _replace_lock() -> None:
 # locks of Python's, TVM's and LLVM's that nobody will release, and the pipes that the parent reads its linker from.
 # The last hook to be registered runs first. `logging` and `concurrent.futures` take locks in theirs that the compiler's
 # imports need, so they are imported above.
-os.register_at_fork(before=_hold_lock, after_in_parent=_release_lock, after_in_child=_replace_lock)
+system.around_forks(before=_hold_lock, after_in_parent=_release_lock, after_in_child=_replace_lock)
 
 
 @contextlib.contextmanager

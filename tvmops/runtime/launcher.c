@@ -1,12 +1,8 @@
 // Runs a kernel's tasks on several threads: on the process's OpenMP team if it was given one, else on its own pool.
 // TVM's pool is not used, because it pins threads, spins for 300 ms after a call and hangs in a forked child.
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <time.h>
 
 enum { OUT_OF_MEMORY = -1, CACHE_LINE = 64, SPIN_NANOSECONDS = 100000 };
 
@@ -50,18 +46,115 @@ static void relax(void) { __asm__ volatile("yield"); }
 static void finish_streaming_stores(void) { atomic_thread_fence(memory_order_release); }
 #endif
 
-static pthread_key_t arena_key;
+static void serve(unsigned seen);
+static void after_fork(void);
+
+// What the pool needs of the system: a lock, a condition, threads, a clock, and a block of memory for each thread.
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+typedef SRWLOCK Lock;
+typedef CONDITION_VARIABLE Condition;
+#define IDLE_POOL {.lock = SRWLOCK_INIT, .wake = CONDITION_VARIABLE_INIT}
+static void lock(Lock *held) { AcquireSRWLockExclusive(held); }
+static void unlock(Lock *held) { ReleaseSRWLockExclusive(held); }
+static void wait_for(Condition *condition, Lock *held) { SleepConditionVariableSRW(condition, held, INFINITE, 0); }
+static void wake_all(Condition *condition) { WakeAllConditionVariable(condition); }
+static void give_way(void) { SwitchToThread(); }
+
+static int64_t now(void) {
+  LARGE_INTEGER ticks, rate;
+  QueryPerformanceCounter(&ticks);
+  QueryPerformanceFrequency(&rate);
+  return (int64_t)(ticks.QuadPart * (1e9 / rate.QuadPart));
+}
+
+static DWORD WINAPI helper(void *generation) { return serve((uintptr_t)generation), 0; }
+
+static int start_helper(unsigned generation) {
+  HANDLE thread = CreateThread(NULL, 0, helper, (void *)(uintptr_t)generation, 0, NULL);
+  return thread && CloseHandle(thread);
+}
+
+static DWORD block_key;
+static void WINAPI free_block(void *block) { _aligned_free(block); }
+static void *new_block(size_t bytes) { return _aligned_malloc(bytes, CACHE_LINE); }
+static void set_block(void *block) { FlsSetValue(block_key, block); }
+
+// The library has no C runtime to call a constructor. It is pinned, because its threads outlive a call.
+static BOOL WINAPI initialise(INIT_ONCE *once, void *unused, void **context) {
+  HMODULE self;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN, (void *)once, &self);
+  block_key = FlsAlloc(free_block);
+  return TRUE;
+}
+
+static void *own_block(void) {
+  static INIT_ONCE once = INIT_ONCE_STATIC_INIT;
+  InitOnceExecuteOnce(&once, initialise, NULL, NULL);
+  return FlsGetValue(block_key);
+}
+#else
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+typedef pthread_mutex_t Lock;
+typedef pthread_cond_t Condition;
+#define IDLE_POOL {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER}
+static void lock(Lock *held) { pthread_mutex_lock(held); }
+static void unlock(Lock *held) { pthread_mutex_unlock(held); }
+static void wait_for(Condition *condition, Lock *held) { pthread_cond_wait(condition, held); }
+static void wake_all(Condition *condition) { pthread_cond_broadcast(condition); }
+static void give_way(void) { sched_yield(); }
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void *helper(void *generation) { return serve((uintptr_t)generation), NULL; }
+
+// A helper takes no signals.
+static int start_helper(unsigned generation) {
+  sigset_t all, callers;
+  pthread_t thread;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &callers);
+  int failure = pthread_create(&thread, NULL, helper, (void *)(uintptr_t)generation);
+  pthread_sigmask(SIG_SETMASK, &callers, NULL);
+  return !failure && !pthread_detach(thread);
+}
+
+static pthread_key_t block_key;
+static void free_block(void *block) { free(block); }
+static void *own_block(void) { return pthread_getspecific(block_key); }
+static void set_block(void *block) { pthread_setspecific(block_key, block); }
+
+static void *new_block(size_t bytes) {
+  void *block;
+  return posix_memalign(&block, CACHE_LINE, bytes) ? NULL : block;
+}
+
+__attribute__((constructor)) static void initialise(void) {
+  pthread_key_create(&block_key, free);
+  pthread_atfork(NULL, NULL, after_fork);
+}
+#endif
 
 // This thread's scratch memory. Its first cache line holds its size.
 static void *arena(size_t bytes) {
-  size_t *block = pthread_getspecific(arena_key);
+  size_t *block = own_block();
   if (!block || *block < bytes) {
-    void *larger;
-    if (posix_memalign(&larger, CACHE_LINE, CACHE_LINE + bytes)) return NULL;
-    free(block);
+    void *larger = new_block(CACHE_LINE + bytes);
+    if (!larger) return NULL;
+    free_block(block);
     block = larger;
     *block = bytes;
-    pthread_setspecific(arena_key, block);
+    set_block(block);
   }
   return (char *)block + CACHE_LINE;
 }
@@ -86,67 +179,50 @@ static void work(void *data) {
 }
 
 static struct Pool {
-  pthread_mutex_t lock;
-  pthread_cond_t wake;
+  Lock lock;
+  Condition wake;
   Job *job;
   int helpers, free_seats;
   atomic_uint generation;
   atomic_int working;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+} pool = IDLE_POOL;
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
-static void *helper(void *first_generation) {
-  for (unsigned seen = (uintptr_t)first_generation;;) {
+// The life of a helper, which has `seen` the jobs up to that generation.
+static void serve(unsigned seen) {
+  for (;;) {
     // A short spin catches the next launch of the same call without a trip through the scheduler.
     for (int64_t limit = now() + SPIN_NANOSECONDS; pool.generation == seen && now() < limit;) relax();
-    pthread_mutex_lock(&pool.lock);
-    while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    lock(&pool.lock);
+    while (pool.generation == seen) wait_for(&pool.wake, &pool.lock);
     seen = pool.generation;
     Job *job = pool.free_seats > 0 ? pool.job : NULL;
     if (job) pool.free_seats--, pool.working++;
-    pthread_mutex_unlock(&pool.lock);
+    unlock(&pool.lock);
     if (job) work(job), pool.working--;
   }
-  return NULL;
-}
-
-static void start_helpers(int count) {
-  sigset_t all, callers;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &callers);
-  for (pthread_t thread; pool.helpers < count; pool.helpers++) {
-    if (pthread_create(&thread, NULL, helper, (void *)(uintptr_t)pool.generation)) break;
-    pthread_detach(thread);
-  }
-  pthread_sigmask(SIG_SETMASK, &callers, NULL);
 }
 
 // The pool serves one job at a time. A second caller does its work alone.
 static void work_with_pool(Job *job) {
-  pthread_mutex_lock(&pool.lock);
+  lock(&pool.lock);
   int taken = pool.job != NULL;
   if (!taken) {
-    if (pool.helpers < job->threads - 1) start_helpers(job->threads - 1);
+    while (pool.helpers < job->threads - 1 && start_helper(pool.generation)) pool.helpers++;
     pool.job = job;
     pool.free_seats = job->threads - 1;
     pool.generation++;
   }
-  pthread_mutex_unlock(&pool.lock);
-  if (!taken) pthread_cond_broadcast(&pool.wake);
+  unlock(&pool.lock);
+  if (!taken) wake_all(&pool.wake);
   work(job);
   if (taken) return;
-  pthread_mutex_lock(&pool.lock);
+  lock(&pool.lock);
   pool.free_seats = 0;
-  pthread_mutex_unlock(&pool.lock);
-  while (pool.working) sched_yield();
-  pthread_mutex_lock(&pool.lock);
+  unlock(&pool.lock);
+  while (pool.working) give_way();
+  lock(&pool.lock);
   pool.job = NULL;
-  pthread_mutex_unlock(&pool.lock);
+  unlock(&pool.lock);
 }
 
 static _Atomic(OpenMPParallel) openmp;
@@ -154,12 +230,7 @@ static _Atomic(OpenMPParallel) openmp;
 // A child inherits no threads, and GNU OpenMP would wait for them for ever.
 static void after_fork(void) {
   openmp = NULL;
-  pool = (struct Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-}
-
-__attribute__((constructor)) static void initialise(void) {
-  pthread_key_create(&arena_key, free);
-  pthread_atfork(NULL, NULL, after_fork);
+  pool = (struct Pool)IDLE_POOL;
 }
 
 void tvmops_use_openmp(OpenMPParallel parallel) { openmp = parallel; }

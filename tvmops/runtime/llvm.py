@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import struct
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tvmops import system
 from tvmops.formats.spec import Entry, Kernel, KernelSpec
 from tvmops.runtime import host, jit
 from tvmops.runtime.bundles import Code
@@ -34,17 +34,19 @@ def _build_launcher() -> bytes:
 
 @functools.cache
 def _openmp() -> ctypes._NamedFuncPointer | None:
-    """The function that runs work on the OpenMP team of PyTorch, which is loaded."""
+    """The function that runs work on the OpenMP team of PyTorch, which is loaded. Only Linux's is GNU's."""
+    if system.OWN != system.LINUX:
+        return None
     try:
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
         parallel, pause = library.GOMP_parallel, library.omp_pause_resource_all
     except (OSError, AttributeError):
         return None
-    if host.is_forked():
+    if system.is_forked():
         return None
     # A child would wait for ever for the team's threads, and it may be a call of ours that has started them. Paused,
     # they end, and either process starts new ones when it next needs them.
-    os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT), after_in_child=_openmp.cache_clear)
+    system.around_forks(before=functools.partial(pause, _OMP_PAUSE_SOFT), after_in_child=_openmp.cache_clear)
     return parallel
 
 

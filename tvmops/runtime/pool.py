@@ -13,7 +13,6 @@ import contextlib
 import functools
 import mmap
 import os
-import resource
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tvmops import system
 from tvmops.errors import BadValueError
 from tvmops.runtime.interrupts import Released
 
@@ -74,9 +74,7 @@ def limit() -> int:
     """
     if (chosen := _chosen()) is not None:
         return chosen
-    if any(
-        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
-    ):
+    if system.is_memory_limited():
         return 0
     return (_DEFAULT_MEGABYTES << 20) + 2 * max((block.size for block in _blocks.copy().values()), default=0)
 
@@ -105,7 +103,7 @@ def _drop(sizes: dict[weakref.ref[_Lease], int], excess: int) -> None:
 
 
 def _map(size: int) -> _Block:
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = system.fresh_pages(size + _HUGE_PAGE)
     start = np.frombuffer(memory, np.uint8, 1).ctypes.data
     offset, whole, on_release = -start % _HUGE_PAGE, size - size % _HUGE_PAGE, []
     with contextlib.suppress(AttributeError, OSError):

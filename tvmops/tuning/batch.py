@@ -18,6 +18,7 @@ from tvmops.formats.records import Identity, Record
 from tvmops.formats.spec import Form, Knob, Knobs
 from tvmops.formats.workloads import Workload
 from tvmops.runtime import tuned
+from tvmops.system import OWN, System, name_of
 from tvmops.tuning import tasks as tuning_tasks
 from tvmops.tuning.candidates import CandidateSource
 from tvmops.tuning.tasks import Task
@@ -39,7 +40,13 @@ def require_batch_or_new(path: Path) -> None:
 
 
 def write(
-    path: Path, tasks: Sequence[Task], source: CandidateSource, device: Identity, trials: int, history: Sequence[Record]
+    path: Path,
+    tasks: Sequence[Task],
+    source: CandidateSource,
+    device: Identity,
+    system: System,
+    trials: int,
+    history: Sequence[Record],
 ) -> int:
     """Build about `trials` candidates that `history` lacks, evenly over the tasks, and count them."""
     wanted: list[tuple[Form, Knobs]] = [(form, ()) for task in tasks for use in task.uses for form in use.forms]
@@ -52,7 +59,7 @@ def write(
         listed[task.text()] = {"declared": task.declared, "current": current, "candidates": candidates}
         wanted += [(task.form, knobs) for knobs in (current, *candidates)]
     workloads = {use.workload.key(): use.workload.fields() for task in tasks for use in task.uses}
-    index = {"tvmops": VERSION, "target": device.target, "arch": device.arch, "tasks": listed}
+    index = {"tvmops": VERSION, "target": device.target, "arch": device.arch, "system": system.key, "tasks": listed}
     wanted = list(dict.fromkeys(wanted))
     with files.replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps({**index, "workloads": [*workloads.values()]}, indent=1))
@@ -88,6 +95,8 @@ class Batch:
             raise BadValueError(f"{path} is not a whole batch from tvmops tune --export: {error}") from None
         if release != VERSION:
             raise BadValueError(f"{path} was built by tvmops {release}; export it again with {VERSION}")
+        if self.target == "llvm" and (key := index.get("system", OWN.key)) != OWN.key:
+            raise SetupError(f"{path} was built for {name_of(key)}; export it with --system {OWN.name.lower()}")
         found = tuning_tasks.find(map(Workload.from_fields, calls), self.target)
         self.tasks = [task for task in found if task.text() in self._listed]
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tvmops import system
 from tvmops.errors import SetupError
 from tvmops.formats.records import Identity
 from tvmops.tuning import rpc
@@ -62,7 +63,7 @@ class _Session:
 
     def ask(self, **asked: Any) -> Any:
         deadline = time.monotonic() + _BUSY
-        answer = self._send({"tvmops": VERSION, "target": self._target, **asked})
+        answer = self._send({"tvmops": VERSION, "system": system.OWN.name, "target": self._target, **asked})
         while "busy" in answer:
             if time.monotonic() > deadline:
                 raise _LostError(f"no result in {_BUSY:.0f} s")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tvmops import system
 from tvmops.bench import steal
 
 #: Beyond this share, kernels that use fewer threads look better than they are.
@@ -26,7 +27,12 @@ def _waited() -> float:
 
 
 def watch(threads: int) -> Callable[[], float]:
-    """Gives the share of time that so many threads have lost since now, to other processes or to other guests."""
+    """Gives the share of time that so many threads have lost since now, to other processes or to other guests.
+
+    Only Linux tells. Elsewhere it is 0.
+    """
+    if system.OWN != system.LINUX:
+        return lambda: 0
     start, own, waited, ticks = time.perf_counter(), time.process_time(), _waited(), steal.ticks()
 
     def share() -> float:

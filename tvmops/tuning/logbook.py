@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tvmops import system
 from tvmops.errors import BadValueError
 from tvmops.formats import files, jsonl, records
 from tvmops.formats.records import Record
@@ -33,7 +34,7 @@ def open_log(path: Path) -> list[Record]:
 def append(path: Path, lines: Sequence[str]) -> None:
     """Add lines, which are on disk when this returns."""
     if lines:
-        with jsonl.locked(path) as file:
+        with system.appending(path) as file:
             jsonl.append(file, "\n".join(lines))
             with contextlib.suppress(OSError):
                 os.fsync(file.fileno())
@@ -63,7 +64,7 @@ def prune(path: Path, fits: Callable[[Record], bool]) -> tuple[int, int]:
     """
     if not path.is_file():
         raise BadValueError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; expected a tuning log")
-    with jsonl.locked(path):
+    with system.locked(path):
         scanned = records.scan(path, may_be_torn=True)
         if any(len(text) > jsonl.LONGEST_LINE for text, _ in scanned):
             raise BadValueError(f"{path} has a line that is too long to be copied; delete that line first")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tvmops import system
 from tvmops.errors import SetupError
 from tvmops.formats import buckets
 from tvmops.formats.records import Identity
@@ -62,9 +63,9 @@ class _Built(NamedTuple):
         return self.stored
 
     def function(self) -> tuple[Callable[[bytes], int], ctypes.CDLL]:
-        with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
-            (Path(folder) / "candidate.so").write_bytes(self.stored)
-            _libraries.append(ctypes.CDLL(f"{folder}/candidate.so"))
+        with tempfile.TemporaryDirectory(prefix="tvmops-", ignore_cleanup_errors=True) as folder:
+            (path := Path(folder, f"candidate{system.OWN.suffix}")).write_bytes(self.stored)
+            _libraries.append(ctypes.CDLL(str(path)))
         # All run on the threads of the first. Threads of their own would spin on each other's cores.
         return _libraries[-1].tvmops_run, _libraries[0]
 

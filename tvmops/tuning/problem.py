@@ -6,13 +6,12 @@ import dataclasses
 import functools
 import inspect
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tvmops import dtypes, nested
+from tvmops import dtypes, nested, system
 from tvmops.arrays.array import Array
 from tvmops.checks import suite, suites
 from tvmops.checks.accuracy import Band
@@ -33,7 +32,7 @@ def _require_memory(workload: Workload) -> None:
     arrays = [array for value in workload.arguments.values() for array in arrays_in(value)]
     # At the least there are both sets of values, and one of them again in float64 for the reference.
     needed = sum(math.prod(array.shape) * (2 * dtypes.ITEMSIZE[array.dtype] + 8) for array in arrays)
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+    if needed > (memory := system.total_memory()):
         raise SetupError(f"checking it needs at least {needed / 1e9:.3g} GB, and there are {memory / 1e9:.3g} GB")
 
 

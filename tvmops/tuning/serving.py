@@ -10,6 +10,7 @@ import socket
 from concurrent import futures
 from typing import Any
 
+from tvmops import system
 from tvmops.errors import Error, SetupError
 from tvmops.tuning import rpc
 from tvmops.tuning.measurers import LocalMeasurer, TaskError
@@ -23,6 +24,8 @@ def _reply(asked: dict[str, Any]) -> dict[str, Any]:
     try:
         if asked["tvmops"] != VERSION:
             raise SetupError(f"it has tvmops {VERSION}, and the job has {asked['tvmops']}")
+        if asked["target"] == "llvm" and (theirs := asked.get("system", system.OWN.name)) != system.OWN.name:
+            raise SetupError(f"it runs {system.OWN.name}, and the job builds kernels for {theirs}")
         measurer = _measurer(asked["target"])
         return {"result": measurer.answer(rpc.decoded(asked["request"])) if "request" in asked else measurer.identity}
     except Error as error:

@@ -16,6 +16,7 @@ from tvmops.formats import records, workloads
 from tvmops.formats.records import Identity
 from tvmops.formats.spec import TARGETS
 from tvmops.runtime import host, jit, kernels, tuned
+from tvmops.system import System
 from tvmops.tracing import replay
 from tvmops.tuning import batch, farm, rpc, search, tasks
 from tvmops.tuning.builders import Builders
@@ -117,12 +118,15 @@ def tune(
         return job.run(usual if wanted.trials is None else wanted.trials, seconds)
 
 
-def export(wanted: Wanted, arch: str, path: Path) -> int:
+def export(wanted: Wanted, arch: str, system: System, path: Path) -> int:
     """Write a batch for a device of the architecture that a user has named, and count its candidates."""
     jit.require_tvm("tuning")
+    from tvmops.compiler import toolchain
     from tvmops.compiler.architectures import architecture
 
     arch = architecture(wanted.target, arch)
+    if wanted.target == "llvm":
+        toolchain.require(host.family(arch), system=system)
     _refuse_formulas(wanted, "a batch file")
     batch.require_batch_or_new(path)
     tuned.require_listed()
@@ -135,11 +139,10 @@ def export(wanted: Wanted, arch: str, path: Path) -> int:
     if history:
         search.require()
     tuned.forget()
-    with contextlib.closing(Builders(portable=True)) as builders:
+    with contextlib.closing(Builders(True, system)) as builders:
         source = CompilingSource(builders, device, wanted.seed)
-        return batch.write(
-            path, wanted.tasks, source, device, USUAL_TRIALS * len(wanted.tasks) if trials is None else trials, history
-        )
+        count = USUAL_TRIALS * len(wanted.tasks) if trials is None else trials
+        return batch.write(path, wanted.tasks, source, device, system, count, history)
 
 
 def measure(path: Path, time_limit: float | None, log: Path) -> list[Outcome]:
