@@ -18,7 +18,7 @@ test-slow: .venv/ready-frameworks
 
 # With the longest tests, and the sweeps over every type, device, knob and instruction set.
 test-all: .venv/ready-frameworks
-	$(PYTEST)
+	$(PYTEST) --ignore tests/systems/test_under_wine.py
 
 # These need Wine and micromamba; see docs/systems.md.
 test-windows: .venv/ready
