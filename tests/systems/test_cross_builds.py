@@ -56,7 +56,7 @@ def test_a_library_for_macos(tmp_path):
     assert library.header.file_type == lief.MachO.Header.FILE_TYPE.DYLIB
     assert list(library.build_version.minos) == [11, 0, 0]
     assert {one.name for one in library.libraries} == {"@rpath/libtvmops.dylib", "/usr/lib/libSystem.B.dylib"}
-    # zig's linker ignores a list of exports. The others have names of our own, so they replace nothing in a program.
+    # zig's linker takes no list of exports. The others have names of our own, so they replace nothing in a program.
     exported = {symbol.name.removeprefix("_") for symbol in library.exported_symbols}
     assert interface <= exported
     assert {name for name in exported - interface if not name.startswith("tvmops_k")} <= LINKER_S_OWN

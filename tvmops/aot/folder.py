@@ -43,7 +43,7 @@ def check(folder: Path) -> None:
 
 
 def _exchange(new: Path, folder: Path) -> None:
-    """Swap two folders: in one step on Linux, where the file system can."""
+    """Swap two folders: in one step where the system can."""
     if system.exchange(new, folder):
         return
     aside = new.with_suffix(".earlier")

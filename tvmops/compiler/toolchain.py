@@ -80,16 +80,26 @@ def _environment(temporary: Path) -> dict[str, str]:
     return environment
 
 
-def _exporting(interface: Interface, system: System) -> tuple[bytes, list[str]]:
-    """The file ``exports`` for `interface`, and the linker's flags."""
+def _listing(exports: Sequence[str], system: System) -> str:
+    """The exports, as the system's linker reads them."""
     if system == MACOS:
-        listing = "".join(f"_{name}\n" for name in interface.exports)
-        flags = ["-install_name", f"@rpath/{interface.name}", "-exported_symbols_list", "exports"]
+        return "".join(f"_{name}\n" for name in exports)
+    return f"{{ global: {' '.join(f'{name};' for name in exports)} local: *; }};\n"
+
+
+def _linker_flags(name: str, system: System, compiler: Sequence[str]) -> list[str]:
+    """For a library of that name, whose `_listing` is in the file ``exports``."""
+    if system == MACOS:
+        # zig's linker ignores a list of exports, or in older releases refuses it.
+        flags = [
+            "-install_name",
+            f"@rpath/{name}",
+            *["-exported_symbols_list", "exports"] * ("ziglang" not in compiler),
+        ]
     else:
-        listing = f"{{ global: {' '.join(f'{name};' for name in interface.exports)} local: *; }};\n"
         # The library's threads outlive a call, so dlclose must leave its code in place.
-        flags = ["-soname", interface.name, "-z", "nodelete", "-Bsymbolic", "--version-script", "exports"]
-    return listing.encode(), flags
+        flags = ["-soname", name, "-z", "nodelete", "-Bsymbolic", "--version-script", "exports"]
+    return [word for flag in flags for word in ("-Xlinker", flag)]
 
 
 def _run(candidates: Sequence[list[str]], files: Mapping[str, bytes], flags: Sequence[str]) -> bytes:
@@ -137,8 +147,7 @@ def link(
     contents = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
     if system == WINDOWS:
         return windows.link(contents, *(interface or ("library.dll", ())))
-    flags = ["-shared", "-s", "-lm"]
     if interface:
-        contents["exports"], naming = _exporting(interface, system)
-        flags += [word for flag in naming for word in ("-Xlinker", flag)]
-    return _run(candidates, contents, flags)
+        contents["exports"] = _listing(interface.exports, system).encode()
+        candidates = [[*compiler, *_linker_flags(interface.name, system, compiler)] for compiler in candidates]
+    return _run(candidates, contents, ["-shared", "-s", "-lm"])
