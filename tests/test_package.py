@@ -147,8 +147,7 @@ def test_the_runtime_needs_no_other_versions_than_tvmops():
     )
 
     def requirements(project):
-        listed = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
-        return {text.partition(";")[0] for text in listed}
+        return {*itertools.chain(project["dependencies"], *project["optional-dependencies"].values())}
 
     assert requirements(runtime) < requirements(whole)
     assert runtime["requires-python"] == whole["requires-python"]

@@ -125,13 +125,14 @@ if sys.platform == "win32":
     def fresh_pages(size: int, is_reserved: bool = True) -> mmap.mmap:
         return mmap.mmap(-1, size)
 
-    @contextlib.contextmanager
-    def locked(path: Path) -> Iterator[object]:
+    def lock_file(path: Path, seconds: float) -> contextlib.AbstractContextManager[object]:
         import filelock
 
-        # A file that is open cannot be replaced, so the lock is on another.
-        with filelock.FileLock(f"{path.resolve()}.lock") as lock:
-            yield lock
+        return filelock.FileLock(path, timeout=seconds)
+
+    def locked(path: Path) -> contextlib.AbstractContextManager[object]:
+        # A file that is open cannot be replaced, so the lock is on another. -1 waits for ever.
+        return lock_file(Path(f"{path.resolve()}.lock"), seconds=-1)
 
     @contextlib.contextmanager
     def appending(path: Path) -> Iterator[IO[bytes]]:
@@ -175,6 +176,24 @@ else:
         """Zeros that take no memory until they are touched. Linux refuses to reserve more than the machine has."""
         no_reserve = 0x4000 if OWN == LINUX and not is_reserved else 0  # MAP_NORESERVE
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
+
+    @contextlib.contextmanager
+    def lock_file(path: Path, seconds: float) -> Iterator[None]:
+        """Hold a lock that one process has at a time. Raises `TimeoutError` if it is not free within `seconds`.
+
+        Unlike flock's, this lock is not inherited, so it ends with its process whatever children live on. filelock is
+        no alternative here: during a fork it keeps other threads from unlocking, and our forks wait for those.
+        """
+        deadline = time.monotonic() + seconds
+        with path.open("ab") as file:
+            while True:
+                with contextlib.suppress(BlockingIOError, PermissionError):
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{path} is locked")
+                time.sleep(0.02)
+            yield
 
     @contextlib.contextmanager
     def appending(path: Path) -> Iterator[IO[bytes]]:

@@ -52,18 +52,16 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-#: Notes each process that has come to the lock of the kernel.
-NOTING = """
-import os, tvmops
-def note(event, arguments):
-    if event == "open" and "label_smooth" in str(arguments[0]) and str(arguments[0]).endswith("lock"):
-        os.makedirs(f"{os.environ['NOTES']}/at the lock/{os.getpid()}", exist_ok=True)
-sys.addaudithook(note)
-tvmops.runtime.cache._LOCK_SECONDS = 600
-"""
+def open_files(process):
+    found = set()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.add(link.readlink())
+    return found
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_of_eight_processes_one_compiles_and_another_takes_over_when_it_is_killed(folder, tmp_path):
     # This compiler notes its callers, and never returns to the first that links a kernel.
     (tmp_path / "cc").write_text(f"""
@@ -74,7 +72,7 @@ def test_of_eight_processes_one_compiles_and_another_takes_over_when_it_is_kille
     """)
     environment = {**os.environ, "CC": shlex.join(["sh", str(tmp_path / "cc")])}
     environment |= {"NOTES": str(tmp_path), "TMPDIR": str(tmp_path)}
-    source = WITHOUT_TORCH + NOTING + CALL
+    source = f"{WITHOUT_TORCH}\nimport tvmops; tvmops.runtime.cache._LOCK_SECONDS = 600{CALL}"
 
     def callers(part):
         return [int(line) for line in (tmp_path / part).read_text().split()]
@@ -97,7 +95,8 @@ def test_of_eight_processes_one_compiles_and_another_takes_over_when_it_is_kille
             stack.callback(end, process)
         wait_until((tmp_path / "stuck").exists)
         victim = processes.pop(callers("kernel")[0])
-        wait_until(lambda: len(list(tmp_path.glob("at the lock/*"))) == 8)
+        (lock,) = (path for path in open_files(victim) if path.name == "lock")
+        wait_until(lambda: all(lock in open_files(process) for process in processes.values()))
         victim.kill()
         outcomes = [(process.communicate(timeout=300)[1], process.returncode) for process in processes.values()]
     assert outcomes == [(b"", 0)] * 7

@@ -113,6 +113,8 @@ def smooth(dtype):
 def compile_with_a_pause():
     sys.setprofile(pause)
     return smooth("float32")
+# A deadlock must not end by itself before the alarm.
+tvmops.runtime.kernels._FORK_SECONDS = 600
 signal.alarm(200)
 with ThreadPoolExecutor(1) as pool:
     compiled = pool.submit(compile_with_a_pause)

@@ -117,12 +117,10 @@ def _store(folder: Path, library: bytes, load: Callable[[Path], T], suffix: str)
 @contextlib.contextmanager
 def _turn(folder: Path) -> Iterator[None]:
     """Let one process build an entry while the others wait. Writes are atomic, so going ahead without is safe."""
-    import filelock
-
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
+            stack.enter_context(system.lock_file(folder / "lock", _LOCK_SECONDS))
         yield
 
 
