@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tvmops
-from bundle_helpers import HOST, command_here
+from bundle_helpers import HOST, LIBRARY, command_here
 from helpers import ROOT, command, python, require_program
 from own_operators import huber, register
 from tuning_helpers import own_logs  # noqa: F401
@@ -136,7 +136,7 @@ def test_the_example_goes_through_every_step_and_its_bundle_serves_c(tmp_path, c
     )
     assert "loss 2.625, gradient [0.5 1. ], TVM imported: False" in printed
 
-    (library,) = (tmp_path / "bundle" / host.family(HOST)).iterdir()
+    library = tmp_path / "bundle" / host.family(HOST) / LIBRARY
     x, loss, address = np.float32([0.5, 3]), np.zeros((), np.float32), ctypes.c_void_p
     given = [Operand(x.ctypes.data, 1, 0, 1, 1, 2, 1), *(Operand(None, 0, value, 1, 1, 1, 1) for value in (0, 1, 1))]
     forward = ctypes.CDLL(str(library)).tvmops_huber_forward_float32

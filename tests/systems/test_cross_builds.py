@@ -14,6 +14,7 @@ from helpers import command, python
 from tvmops import system
 from tvmops.formats import manifest
 from tvmops.runtime import host
+from tvmops.tuning import serving
 
 pytestmark = pytest.mark.skipif(system.OWN != system.LINUX, reason="builds for the other systems")
 #: All that the library may need of macOS.
@@ -100,6 +101,11 @@ def test_a_batch_for_another_system_is_refused(tmp_path):
     assert "built for Windows; export it with --system linux" in output
 
 
+def test_a_farm_s_worker_refuses_a_job_from_another_system():
+    reply = serving._reply({"tvmops": tvmops.__version__, "system": "macOS", "target": "llvm"})
+    assert reply["error"] == "it runs Linux, and the job builds kernels for macOS"
+
+
 def test_git_may_convert_the_pkg_config_file(tmp_path):
     bundle = shutil.copytree(smoothing_bundle(), tmp_path / "bundle")
     path = bundle / host.architectures()[0] / "tvmops.pc"
@@ -115,6 +121,7 @@ def test_a_mac_s_features_follow_from_what_sysctl_prints(tmp_path, name, best):
     import platform
     from tvmops import system
     from tvmops.runtime import host
+from tvmops.tuning import serving
     system.OWN, platform.system, platform.machine = system.MACOS, lambda: "Darwin", lambda: "arm64"
     print(host.cpu_name(), host.architectures()[-1])
     """

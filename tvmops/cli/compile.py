@@ -89,6 +89,6 @@ def command(
     where = f" on {system.name}" if target == "llvm" and system != OWN else ""
     click.echo(f"Built {len(specs)} kernels for {', '.join(contents)}{where} in {output} ({size:.1f} MB).")
     if where:
-        click.echo("Copy the folder there, and name it in TVMOPS_BUNDLE or to tvmops.load_bundle.")
+        click.echo("Copy the folder to that system, and use it with TVMOPS_BUNDLE or with tvmops.load_bundle.")
     else:
         click.echo(f"Use them with TVMOPS_BUNDLE={common.quoted(destination)}, or with tvmops.load_bundle.")
