@@ -1,4 +1,4 @@
-"""The examples in docstrings, in the manual and in ``examples/`` run, and give what they show."""
+"""The examples in docstrings and in ``examples/`` run, and give what they show."""
 
 import doctest
 import re
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import tvmops
 from calls import FORMULAS, OPERATORS
-from helpers import ROOT, assert_close, require_module, require_opencl
+from helpers import ROOT, assert_close, require_module
 
 #: Those of a formula all have one docstring, which the manual shows at work.
 COMPANIONS = [function.__name__ for name in FORMULAS for function in OPERATORS[name].functions[1:]]
@@ -25,33 +25,6 @@ def test_docstring_example(name):
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted
     assert not failed
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("operators", "own-operators", "accuracy", "migration", "frameworks", "gpu")),
-    ],
-)
-def test_manual_examples(page):
-    if "frameworks" in page:
-        require_module("jax")
-    if "gpu" in page:
-        require_opencl()
-    text = (ROOT / page).read_text().replace("```", "")
-    failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
-    assert attempted
-    assert not failed
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_every_link_leads_somewhere(page):
-    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def plain_objective(images, labels, first, second):

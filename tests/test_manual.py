@@ -1,20 +1,79 @@
-"""The pages on commands, bundles and tuning say what the code does."""
+"""The manual's examples run, its links lead somewhere, and its commands and limits are those of the code."""
 
+import contextlib
+import doctest
 import re
 import runpy
 import shlex
+from unittest import mock
 
 import click
 import pytest
 
 from bundle_helpers import command_here
-from helpers import ROOT, command, python
+from helpers import ROOT, command, python, require_module, require_opencl
 from tuning_helpers import own_logs  # noqa: F401
 from tvmops.cli import main
 from tvmops.formats import jsonl, manifest, workloads
+from tvmops.torch import patch
 
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CALL, PATCH, OWN_OPERATOR = re.findall(r"```python\n(.*?)```", MANUAL[0].read_text(), re.DOTALL)
 PAGES = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("commands", "bundles", "tuning")}
 TRAIN = "import numpy as np, tvmops; print(tvmops.label_smooth_grad(np.full(9, 2, np.float32), epsilon=0.5).sum())"
+
+
+def run_examples(text, name):
+    example = doctest.DocTestParser().get_doctest(text.replace("```", ""), {}, name, name, 0)
+    failed, attempted = doctest.DocTestRunner().run(example, clear_globs=False)
+    assert attempted
+    assert not failed
+    return example.globs
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL[1:] if ">>>" in page.read_text()], ids=lambda page: page.name)
+def test_the_examples_of_a_page(page):
+    if page.stem == "frameworks":
+        require_module("jax")
+    if page.stem == "gpu":
+        require_opencl()
+    run_examples(page.read_text(), page.name)
+
+
+@pytest.mark.parametrize("example", [CALL, OWN_OPERATOR], ids=["call", "own operator"])
+def test_an_example_of_the_readme_needs_no_framework(example, tmp_path):
+    (tmp_path / "example.txt").write_text(example)
+    program = f"""
+import doctest, sys
+sys.modules.update(torch=None, jax=None, paddle=None, transformers=None)
+print(*doctest.testfile({str(tmp_path / "example.txt")!r}, module_relative=False))
+"""
+    assert python(program).stdout == f"0 {example.count('>>>')}\n"
+
+
+@pytest.mark.slow
+def test_the_patch_of_the_readme():
+    require_module("transformers")
+    # The example never undoes its patch, which would reach the later tests.
+    with contextlib.ExitStack() as undone:
+        undone.enter_context(mock.patch("tvmops.torch.patch", lambda model: undone.enter_context(patch(model))))
+        names = run_examples(PATCH, "README.md")
+    assert names["model"].lm_head.weight.grad.any()
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    """With the anchors that a git host makes. `test_site.py` checks the site's."""
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", MANUAL[0].read_text(), re.MULTILINE)
+    assert sorted(ROOT / name for name in listed) == MANUAL[1:]
 
 
 def shell_blocks(page):
