@@ -1,7 +1,9 @@
-"""Train a small network on scikit-learn's handwritten digits, through all five operators.
+"""Train a small network on scikit-learn's handwritten digits.
 
-pip install torch scikit-learn
-python examples/digits.py
+Its layers are ``tvmops.mul``. Its objective adds up a focal loss, a cross-entropy with smoothed labels, and a norm.
+
+    pip install torch scikit-learn
+    python examples/digits.py
 """
 
 import torch

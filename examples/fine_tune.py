@@ -1,6 +1,6 @@
-"""Fine-tune a language model for some steps, without and with ``tvmops.torch.patch(model)``, and compare the two.
+"""Fine-tune a language model for a few steps, without and with ``tvmops.torch.patch(model)``, and compare the two.
 
-It needs ``pip install trl``, and downloads the model. The text is Python's own help.
+It needs ``pip install trl``, and downloads the model. It trains on the text of Python's built-in help.
 """
 
 import argparse

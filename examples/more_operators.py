@@ -1,4 +1,4 @@
-"""Ten operators, each no more than its formula.
+"""Ten operators, each written as a formula. To check one against NumPy:
 
 tvmops verify --import examples/more_operators.py gelu
 """

@@ -2,7 +2,7 @@
 
 python examples/own_operator.py [FOLDER]
 
-Tuning needs the extra tvmops[tune]. The log and the bundle go to FOLDER, by default build/huber.
+Tuning needs ``pip install ".[tune]"`` in a clone. The log and the bundle go to FOLDER, by default build/huber.
 """
 
 import os

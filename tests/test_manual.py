@@ -5,6 +5,7 @@ import doctest
 import re
 import runpy
 import shlex
+import textwrap
 from unittest import mock
 
 import click
@@ -23,15 +24,15 @@ PAGES = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("commands
 TRAIN = "import numpy as np, tvmops; print(tvmops.label_smooth_grad(np.full(9, 2, np.float32), epsilon=0.5).sum())"
 
 
-def run_examples(text, name):
-    example = doctest.DocTestParser().get_doctest(text.replace("```", ""), {}, name, name, 0)
+def run_examples(text, name, **names):
+    example = doctest.DocTestParser().get_doctest(text.replace("```", ""), names, name, name, 0)
     failed, attempted = doctest.DocTestRunner().run(example, clear_globs=False)
     assert attempted
     assert not failed
     return example.globs
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL[1:] if ">>>" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [one for one in MANUAL[1:] if "\n>>>" in one.read_text()], ids=lambda page: page.name)
 def test_the_examples_of_a_page(page):
     if page.stem == "frameworks":
         require_module("jax")
@@ -59,6 +60,13 @@ def test_the_patch_of_the_readme():
         undone.enter_context(mock.patch("tvmops.torch.patch", lambda model: undone.enter_context(patch(model))))
         names = run_examples(PATCH, "README.md")
     assert names["model"].lm_head.weight.grad.any()
+
+
+def test_the_operator_that_a_contributor_adds(tmp_path):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "softsign.py").write_text(textwrap.dedent(source))
+    softsign = runpy.run_path(str(tmp_path / "softsign.py"))["softsign"]
+    run_examples(softsign.__doc__, "contributing.md", softsign=softsign)
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
