@@ -58,7 +58,7 @@ plugins:
             # The source is read and never imported, so the site builds without PyTorch.
             allow_inspection: false
             extensions: [tools/site/docstrings.py]
-            filters: ["!^_"]
+            filters: ["!^_", "!^extra_repr$"]
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
