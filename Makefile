@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all lint bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
+.PHONY: run test test-slow test-all test-windows smoke-windows lint docs bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -18,12 +18,22 @@ test-slow: .venv/ready-frameworks
 
 # With the longest tests, and the sweeps over every type, device, knob and instruction set.
 test-all: .venv/ready-frameworks
-	$(PYTEST)
+	$(PYTEST) --ignore tests/systems/test_under_wine.py
+
+# These need Wine and micromamba; see docs/systems.md.
+test-windows: .venv/ready
+	.venv/bin/python -m pytest tests/systems/test_under_wine.py
+
+smoke-windows: .venv/ready
+	.venv/bin/python -m pytest tests/systems/test_under_wine.py -k smoke
 
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build --strict --site-dir "$(CURDIR)/build/site"
 
 bench: .venv/ready
 	mkdir -p build
@@ -41,6 +51,11 @@ kit: .venv/ready
 .venv-run/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-run
 	.venv-run/bin/python -m pip install --quiet --editable ".[toolchain]"
+	touch $@
+
+.venv-docs/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --editable ".[docs]"
 	touch $@
 
 # torchvision is kept off the path: beside a CPU build of PyTorch, importing it fails, and transformers would import it.
