@@ -65,7 +65,9 @@ def show(name, formula, interval, fits):
 def main():
     print('"""Minimax polynomials, highest power first. Written by tools/fit_polynomials.py."""')
     for name, formula, function, interval, counts in FITS:
-        show(name, formula, interval, {dtype: fit(function, interval, powers(count)) for dtype, count in counts.items()})
+        show(
+            name, formula, interval, {dtype: fit(function, interval, powers(count)) for dtype, count in counts.items()}
+        )
     both, error = fit(mp.log1p, (0, 1), powers(3, first=1) + powers(3, lambda e: e / (1 + e), first=1))
     formula = "in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e),"
     show("LOG1P_IN_E", f"P {formula}", (0, 1), {"float32": (both[:3], error)})

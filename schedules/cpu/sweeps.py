@@ -298,7 +298,10 @@ class Sweep:
             for field, found in self.found.items():
                 found.store(first, zeros(field.dtype, lanes))
             with f.loop(0, tile.rows, together) as top:
-                bottom, origin = f.let(least(top + together, tile.rows)), f.let((outer * self.length + top) * self.inner)
+                bottom, origin = (
+                    f.let(least(top + together, tile.rows)),
+                    f.let((outer * self.length + top) * self.inner),
+                )
                 span = f.let(pick(bottom < tile.rows, together * self.inner, following - top * self.inner))
                 span = span if self.next_tile is None else following
                 is_long = tirx.all(tile.inners >= _STREAMED_ROW, tirx.const(together == 1))

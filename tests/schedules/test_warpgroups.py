@@ -1,15 +1,19 @@
 """The product by warpgroups of sm_90: on the emulator, and on such a GPU where there is one."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import assert_accurate, assert_same, loading, normal, require_program, roles, sweep
+from helpers import assert_accurate, assert_same, loading, normal, require_program, roles, spec_of, sweep
 from products import in_every_order, whole_numbers
+from tvmops.aot import build
 from tvmops.checks.suite import Case, real, stored
+from tvmops.formats.artifact import Artifact
+from tvmops.system import LINUX
 
 pytestmark = pytest.mark.slow
 LARGE = (("group_columns", 256), ("matmul_large_from", 1))
@@ -74,3 +78,13 @@ def test_a_planted_fault_is_caught(random, emulator, monkeypatch, old, new):
     with loading(lambda _: {"knobs": LARGE}):
         assert not np.array_equal(tvmops.mul(x, y, target="cuda"), stored(real(x) @ real(y), "bfloat16"))
     assert roles(emulator) == {"large_groups"}
+
+
+def test_a_bundle_s_ptx_has_nothing_that_later_gpus_lack():
+    spec = replace(spec_of("mul", "forward", "general", "bfloat16", "cuda", "sm_90"), knobs=LARGE)
+    compiled = {spec: build.compile_kernel(spec, LINUX)}
+    files = build.assemble("cuda", LINUX, {"sm_90": {spec.form: [((), spec)]}}, compiled)
+    (ptx,) = (Artifact.from_bytes(content).binary for name, content in files.items() if name.startswith("compute_90"))
+    assert ".target sm_90a\n" in Artifact.from_bytes(compiled[spec]).ptx
+    assert b".target sm_90\n" in ptx
+    assert b"mma.sync" in ptx

@@ -72,6 +72,7 @@ def bundled_images(operators: list[str], types: list[str], arch: str) -> Iterato
         for _, spec in specs(form, None, "cuda", arch):
             built = artifact.fetch(spec)
             yield built.binary, arch, built.source
+            built = artifact.for_later_gpus(spec, built)
             yield built.shipped(as_ptx=True).binary, arch.replace("sm", "compute"), built.source
 
 

@@ -110,7 +110,8 @@ def assemble(target: str, system: System, contents: Contents, compiled: Mapping[
             return Choice(bucket, dict(spec.knobs), library, f"{prefix(spec)}_run")
         tuned = f".{prefix(spec)[-8:]}" if spec.knobs else ""
         name = f"{arch}/{spec.form.name}{tuned}{SUFFIX}"
-        files[name] = Artifact.from_bytes(compiled[spec]).shipped(arch.startswith("compute")).to_bytes()
+        built, as_ptx = Artifact.from_bytes(compiled[spec]), arch.startswith("compute")
+        files[name] = (artifact.for_later_gpus(spec, built) if as_ptx else built).shipped(as_ptx).to_bytes()
         return Choice(bucket, dict(spec.knobs), name)
 
     kernels = {

@@ -157,7 +157,9 @@ def logistic(x: Field, coarse: bool = False) -> Logistic:
     if x.dtype == "float32" and not dialect.is_lean():
         # A CPU waits for its multipliers. With powers of both numbers, the logarithm needs six terms and not eight.
         low = decay / (1 + decay)
-        tail = fma(low, polynomial(coefficients.LOG1P_IN_SHARE, low), decay * polynomial(coefficients.LOG1P_IN_E, decay))
+        tail = fma(
+            low, polynomial(coefficients.LOG1P_IN_SHARE, low), decay * polynomial(coefficients.LOG1P_IN_E, decay)
+        )
         return Logistic(magnitude, decay, 1 - low, low, tail)
     high = _share_of_one(decay, coarse)
     is_coarse = coarse and dialect.approximates(x.dtype)
