@@ -21,11 +21,6 @@ def draw(results: list[Result], path: Path) -> None:
     axes.secondary_yaxis("right").set_yticks(rows, labels, fontsize=8)
     axes.set_yticks(rows, [f"{r.name}, {'×'.join(map(str, r.shape))}, {r.dtype}" for r in results], fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    if floors := [result.aims[0] for result in results if result.aims]:
-        axes.scatter(floors, rows, marker="|", color="#e8a33d", label="floor")
-        goals = [result.aims[1] for result in results if result.aims]
-        axes.scatter(goals, rows, marker="|", color="#b03030", label="goal")
-        axes.legend(loc="upper right")
     axes.invert_yaxis()
     axes.margins(x=0.03, y=0.01)
     axes.set_xlabel("speed-up of forward plus backward over the fastest peer")

@@ -78,8 +78,8 @@ def corrected_exp(x: Field, exponent: Field) -> Field:
 def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     """``e^-x`` for ``x ≥ 0``, within 3e-7 and 3e-16 relative. Results below the normal numbers may be 0.
 
-    Approximated, it is within 3.6e-7. If it may be `coarse`, float32 takes a rounded ``log₂ e``, which adds ``1.4e-8·x``.
-    The approximation rounds the product with that too, and adds ``7.3e-8·x`` in all.
+    Approximated, it is within 3.6e-7. If it may be `coarse`, float32 takes a rounded ``log₂ e``, which adds
+    ``1.4e-8·x``. The approximation rounds the product with that too, and adds ``7.3e-8·x`` in all.
     """
     form = FORMATS[x.dtype]
     high = float(np.dtype(x.dtype).type(LOG2_E))
