@@ -121,7 +121,6 @@ def test_a_mac_s_features_follow_from_what_sysctl_prints(tmp_path, name, best):
     import platform
     from tvmops import system
     from tvmops.runtime import host
-from tvmops.tuning import serving
     system.OWN, platform.system, platform.machine = system.MACOS, lambda: "Darwin", lambda: "arm64"
     print(host.cpu_name(), host.architectures()[-1])
     """
