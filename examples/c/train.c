@@ -1,4 +1,4 @@
-// Trains a linear classifier through all five operators, with no Python and no TVM at run time.
+// Trains a linear classifier through five operators, with no Python and no TVM at run time.
 //
 //   tvmops compile --dtype float32 -o bundle
 //   cc train.c $(pkg-config --cflags --libs "$PWD/bundle/x86-64/tvmops.pc") -o train

@@ -16,7 +16,7 @@ from tvmops.schedules.cpu.builder import Memory, convert, counting, first_lanes,
 from tvmops.schedules.cpu.machine import CACHE_LINE
 from tvmops.schedules.cpu.operands import Block
 from tvmops.schedules.cpu.program import Kernel
-from tvmops.schedules.cpu.tiles import Staged, Tile
+from tvmops.schedules.cpu.tiles import SHORT, Staged, Tile
 from tvmops.schedules.cpu.turning import Turner
 from tvmops.schedules.cpu.vectorise import Vectors, from_memory
 from tvmops.schedules.fields import COMBINE, RUN, kind_of, name_of
@@ -87,7 +87,8 @@ class Sweep:
             if self.stores and (self.operands or self.kept or self.folds or self.is_steady):
                 self._along()
                 return
-            with f.when(self.length > self.longest_short):
+            # Results have to be turned back, which only the shortest rows make up for.
+            with f.when(self.length > (SHORT if self.stores else self.longest_short)):
                 self._along()
             with f.otherwise():
                 self._short_rows()

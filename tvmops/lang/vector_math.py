@@ -151,7 +151,10 @@ class Logistic(NamedTuple):
 
 
 def logistic(x: Field, coarse: bool = False) -> Logistic:
-    """The parts of `x`. If they may be `coarse`, approximated ones are within ``2e-6 + 7.3e-8·|x|`` relative."""
+    """The parts of `x`, in float32 within 8e-7 relative.
+
+    If they may be `coarse`, that grows by ``1.4e-8·|x|``, and approximated ones are within ``2e-6 + 7.3e-8·|x|``.
+    """
     magnitude = abs(x)
     decay = exp_of_minus(magnitude, coarse)
     if x.dtype == "float32" and not dialect.is_lean():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from tvmops import system
 from tvmops.errors import SetupError
 
 #: The parameters of each function, by its symbol. Handles and pointers to results are plain pointers.
@@ -56,10 +57,11 @@ _ADVICE = {
 
 def open_library() -> Any:
     """The driver's library, which gives a function for each symbol."""
+    name = "nvcuda.dll" if system.OWN == system.WINDOWS else "libcuda.so.1"
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(name)
     except OSError as error:
-        raise SetupError(f"the cuda target found no driver (libcuda.so.1): {_NEWER_DRIVER}") from error
+        raise SetupError(f"the cuda target found no driver ({name}): {_NEWER_DRIVER}") from error
 
 
 class Driver:
