@@ -37,16 +37,21 @@ def powers(count, of=lambda x: x, first=0):
     return [lambda x, power=power: of(x) ** power for power in reversed(range(first, first + count))]
 
 
-def fit(function, interval, terms):
-    """The minimax factors on `terms` for relative error, by Lawson's reweighted least squares."""
+def share(e):
+    return e / (1 + e)
+
+
+def fit(function, interval, terms, fixed=lambda x: 0):
+    """The minimax factors on `terms` for relative error, by Lawson's method. The term `fixed` has the factor 1."""
     low, high = map(mp.mpf, interval)
     points = [(low + high) / 2 + (high - low) / 2 * mp.cos(mp.pi * (i + 0.5) / 120) for i in range(120)]
     rows = [[term(x) / function(x) for term in terms] for x in points]
+    rest = [1 - fixed(x) / function(x) for x in points]
     weights = [mp.mpf(1)] * len(points)
     for _ in range(20):
         weighted = mp.matrix([[weight * value for value in row] for weight, row in zip(weights, rows, strict=True)])
-        solution = mp.lu_solve(weighted.T * mp.matrix(rows), weighted.T * mp.ones(len(points), 1))
-        errors = [abs(mp.fdot(row, solution) - 1) for row in rows]
+        solution = mp.lu_solve(weighted.T * mp.matrix(rows), weighted.T * mp.matrix(rest))
+        errors = [abs(mp.fdot(row, solution) - one) for row, one in zip(rows, rest, strict=True)]
         weights = [weight * error / max(errors) for weight, error in zip(weights, errors, strict=True)]
     return list(solution), max(errors)
 
@@ -68,7 +73,10 @@ def main():
         show(
             name, formula, interval, {dtype: fit(function, interval, powers(count)) for dtype, count in counts.items()}
         )
-    both, error = fit(mp.log1p, (0, 1), powers(3, first=1) + powers(3, lambda e: e / (1 + e), first=1))
+    # The two linear terms add up to e, so that the result is exact where e is tiny.
+    terms = [*powers(2, first=2), lambda e: e - share(e), *powers(2, share, first=2)]
+    found, error = fit(mp.log1p, (0, 1), terms, fixed=share)
+    both = [*found, 1 - found[2]]
     formula = "in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e),"
     show("LOG1P_IN_E", f"P {formula}", (0, 1), {"float32": (both[:3], error)})
     show("LOG1P_IN_SHARE", f"Q {formula}", (0, 1), {"float32": (both[3:], error)})

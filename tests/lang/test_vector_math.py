@@ -63,14 +63,13 @@ def test_log1p(dtype):
     assert_within(*errors(lambda m, x: m.log1p(x), dtype, [got], x), dtype, (4e-7, 5e-16))
 
 
-@pytest.mark.parametrize("coarse", [False, True])
 @pytest.mark.parametrize("part", ["high", "low", "tail"])
-def test_logistic(part, coarse):
+def test_logistic(part):
     x = sweep(0, 85, "float32")
-    got = run_formula(lambda _, x: getattr(vector_math.logistic(x, coarse), part), "float32", x)
+    got = run_formula(lambda _, x: getattr(vector_math.logistic(x), part), "float32", x)
     decay = np.exp(-x.astype(float))
     exact = {"high": 1 / (1 + decay), "low": decay / (1 + decay), "tail": np.log1p(decay)}[part]
-    assert (abs(got / exact - 1) <= 8e-7 + coarse * 1.4e-8 * x).all()
+    assert (abs(got / exact - 1) <= 8e-7).all()
 
 
 @both_types

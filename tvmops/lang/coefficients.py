@@ -212,18 +212,18 @@ ERFC = {
 
 # P in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e), on [0, 1]
 LOG1P_IN_E = {
-    "float32": (  # relative error 3.8e-07 before rounding
-        0.00650155870243907,
-        -0.06149465590715408,
-        0.4117591083049774,
+    "float32": (  # relative error 4.2e-07 before rounding
+        0.0065956441685557365,
+        -0.06201206147670746,
+        0.41323691606521606,
     ),
 }
 
 # Q in log(1 + e) = e·P(e) + s·Q(s), where s = e / (1 + e), on [0, 1]
 LOG1P_IN_SHARE = {
-    "float32": (  # relative error 3.8e-07 before rounding
-        0.0386941060423851,
-        0.14969611167907715,
-        0.5882412791252136,
+    "float32": (  # relative error 4.2e-07 before rounding
+        0.03806871175765991,
+        0.14874738454818726,
+        0.5867630839347839,
     ),
 }

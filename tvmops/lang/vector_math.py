@@ -78,8 +78,7 @@ def corrected_exp(x: Field, exponent: Field) -> Field:
 def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     """``e^-x`` for ``x ≥ 0``, within 3e-7 and 3e-16 relative. Results below the normal numbers may be 0.
 
-    Approximated, it is within 3.6e-7. If it may be `coarse`, float32 takes a rounded ``log₂ e``, which adds
-    ``1.4e-8·x``. The approximation rounds the product with that too, and adds ``7.3e-8·x`` in all.
+    Approximated, it is within 3.6e-7. If it may be `coarse`, the exponent is rounded, which adds ``7.3e-8·x``.
     """
     form = FORMATS[x.dtype]
     high = float(np.dtype(x.dtype).type(LOG2_E))
@@ -89,10 +88,7 @@ def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     if dialect.approximates(x.dtype):
         return corrected_exp(-x, x * -high)
     rounded = fma(x, -high, form.rounder)
-    remainder = fma(x, -high, form.rounder - rounded)
-    if coarse and x.dtype == "float32":
-        return _exp2(rounded, remainder)
-    return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, remainder))
+    return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, fma(x, -high, form.rounder - rounded)))
 
 
 def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = False) -> Field:
@@ -153,7 +149,7 @@ class Logistic(NamedTuple):
 def logistic(x: Field, coarse: bool = False) -> Logistic:
     """The parts of `x`, in float32 within 8e-7 relative.
 
-    If they may be `coarse`, that grows by ``1.4e-8·|x|``, and approximated ones are within ``2e-6 + 7.3e-8·|x|``.
+    If they may be `coarse`, approximated ones are within ``2e-6 + 7.3e-8·|x|``.
     """
     magnitude = abs(x)
     decay = exp_of_minus(magnitude, coarse)
