@@ -14,18 +14,12 @@ import tvmops
 from emulator import module
 from emulator.driver import device_bytes
 from helpers import assert_accurate, assert_same, loading, normal, require_program, roles, spec_of, sweep
-from products import in_every_order, whole_numbers
+from products import assert_a_head_skips_rows, assert_exact, plant, whole_numbers
 from tvmops.checks.suite import Case, real, stored
 from tvmops.runtime import artifact
 
 pytestmark = pytest.mark.slow
 LARGE = (("matmul_large_from", 1),)
-
-
-def assert_exact(random, dtype, rows, depth, columns):
-    x, y = whole_numbers(random, dtype, rows, depth), whole_numbers(random, dtype, depth, columns)
-    for left, right in in_every_order(x, y):
-        assert_same(tvmops.mul(left, right, target="cuda"), stored(real(x) @ real(y), dtype))
 
 
 OTHER_KNOBS = [
@@ -75,11 +69,7 @@ def test_every_product_of_a_head_is_on_tensor_cores(random, emulator, monkeypatc
 
 @pytest.mark.exhaustive
 def test_large_tiles_leave_out_the_rows_that_a_head_skips(random, emulator):
-    x, w = (stored(0.3 * normal(random, count, 72), "bfloat16") for count in (300, 136))
-    labels = np.where(random.random(300) < 0.5, random.integers(0, 136, 300), -100)
-    x[labels < 0] = np.nan
-    with loading(lambda spec: {"knobs": LARGE if "depth" in spec.entry.sizes else ()}):
-        assert_accurate("linear_cross_entropy", Case((x, w, labels), {"reduction": "mean"}), "bfloat16", "cuda")
+    assert_a_head_skips_rows(random, LARGE)
     assert {role for role in roles(emulator) if role.startswith(("small", "large"))} == {"large_pipeline"}
 
 
@@ -95,12 +85,8 @@ def test_large_tiles_leave_out_the_rows_that_a_head_skips(random, emulator):
     ids=["no wait", "a short wait", "no barrier", "no transposition", "a wrong layout"],
 )
 def test_a_planted_fault_is_caught(random, emulator, monkeypatch, old, new):
-    def edit(source):
-        assert re.search(old, source)
-        return re.sub(old, new, source)
-
     x = whole_numbers(random, "bfloat16", 72, 72)
-    monkeypatch.setattr(emulator, "edit", edit)
+    plant(monkeypatch, emulator, old, new)
     with loading(lambda _: {}):
         assert not np.array_equal(tvmops.mul(x, x, target="cuda"), stored(real(x) @ real(x), "bfloat16"))
     assert roles(emulator) == {"small_pipeline"}

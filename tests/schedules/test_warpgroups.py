@@ -1,6 +1,5 @@
 """The product by warpgroups of sm_90: on the emulator, and on such a GPU where there is one."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +7,10 @@ import pytest
 
 import tvmops
 from emulator.driver import Emulator
-from helpers import assert_accurate, assert_same, loading, normal, require_program, roles, spec_of, sweep
-from products import in_every_order, whole_numbers
+from helpers import loading, require_program, roles, spec_of, sweep
+from products import assert_a_head_skips_rows, assert_exact, plant, whole_numbers
 from tvmops.aot import build
-from tvmops.checks.suite import Case, real, stored
+from tvmops.checks.suite import real, stored
 from tvmops.formats.artifact import Artifact
 from tvmops.system import LINUX
 
@@ -39,23 +38,17 @@ def hopper(request):
 @pytest.mark.parametrize("knobs", sweep([(), *OTHER_KNOBS], [()]), ids=str)
 def test_every_order(random, hopper, dtype, knobs):
     with loading(lambda _: {"knobs": (*dict((*LARGE, *knobs)).items(),)}):
-        for (rows, depth, columns), expected in {
+        for shape, expected in {
             (136, 328, 264): {"large_groups"},
             (72, 1096, 80): {"large_groups", "join"},
         }.items():
-            x, y = whole_numbers(random, dtype, rows, depth), whole_numbers(random, dtype, depth, columns)
-            for left, right in in_every_order(x, y):
-                assert_same(tvmops.mul(left, right, target="cuda"), stored(real(x) @ real(y), dtype))
+            assert_exact(random, dtype, *shape)
             assert not isinstance(hopper, Emulator) or roles(hopper) == expected
 
 
 @pytest.mark.exhaustive
 def test_a_head_s_skipped_rows_are_left_out(random, hopper):
-    x, w = (stored(0.3 * normal(random, count, 72), "bfloat16") for count in (300, 136))
-    labels = np.where(random.random(300) < 0.5, random.integers(0, 136, 300), -100)
-    x[labels < 0] = np.nan
-    with loading(lambda spec: {"knobs": LARGE if "depth" in spec.entry.sizes else ()}):
-        assert_accurate("linear_cross_entropy", Case((x, w, labels), {"reduction": "mean"}), "bfloat16", "cuda")
+    assert_a_head_skips_rows(random, LARGE)
     assert not isinstance(hopper, Emulator) or "large_groups" in roles(hopper)
 
 
@@ -69,12 +62,8 @@ def test_a_head_s_skipped_rows_are_left_out(random, hopper):
     ids=["a short wait", "no barrier", "a wrong descriptor"],
 )
 def test_a_planted_fault_is_caught(random, emulator, monkeypatch, old, new):
-    def edit(source):
-        assert re.search(old, source)
-        return re.sub(old, new, source)
-
     x, y = whole_numbers(random, "bfloat16", 72, 456), whole_numbers(random, "bfloat16", 456, 72)
-    monkeypatch.setattr(emulator, "edit", edit)
+    plant(monkeypatch, emulator, old, new)
     with loading(lambda _: {"knobs": LARGE}):
         assert not np.array_equal(tvmops.mul(x, y, target="cuda"), stored(real(x) @ real(y), "bfloat16"))
     assert roles(emulator) == {"large_groups"}
