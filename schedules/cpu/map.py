@@ -14,7 +14,7 @@ from tvmops.formats.plan import STATUS
 from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
 from tvmops.lang.graph import Map, Scalars, Shortcut
-from tvmops.schedules.builder import Cell, Expr, index, least, pick, remainder
+from tvmops.schedules.builder import Cell, Expr, greatest, index, least, pick, remainder
 from tvmops.schedules.cpu import shortcuts, stages
 from tvmops.schedules.cpu.builder import convert, first_lanes, spread, zeros
 from tvmops.schedules.cpu.cells import Cells, joined
@@ -56,9 +56,8 @@ class _Loop:
         self.first = step.shortcut or self.careful
         roots = [*computed(self.first.stores.values()), *shortcuts.wanted(self.first)]
         is_read = functools.partial(is_read_by, step)
-        fields = reachable([*roots, *computed(step.stores.values()), *self.terms], stop=is_read)
-        fields = [field for field in fields if field.axes]
-        whole = [field for field in fields if field.axes == step.axes]
+        quick, careful = (reachable(own, is_read) for own in (roots, [*computed(step.stores.values()), *self.terms]))
+        whole = [field for field in dict.fromkeys([*quick, *careful]) if field.axes == step.axes]
         self.arrays = {field: f.array(name_of(field), field.dtype) for field in whole if kind_of(field) == "array"}
         self.readers = {field: Reader(f, field, capacity, self.lanes) for field in whole if kind_of(field) == "operand"}
         read = [field for field in whole if kind_of(field) == "cell"]
@@ -66,8 +65,9 @@ class _Loop:
             Cells(f, [field for field in read if field.inputs[0] is operand], capacity)
             for operand in dict.fromkeys(field.inputs[0] for field in read)
         ]
-        partial = [field for field in fields if field.axes != step.axes]
-        self.rows = Rows(f, partial, f.slot(step.axes[1].name), capacity) if partial else None
+        self.rows = self._rows(quick)
+        #: Where a row is short, its own values cost as much as its elements. So these wait until they are needed.
+        self.careful_rows = self._rows(careful) if step.shortcut else None
         cuts = stages.cut(roots, lambda field: is_read(field) or not field.inputs, program.knobs["map_depth"])
         self.stages = [{field: f.scratch(RUN * self.lanes, memory_type(field)) for field in kept} for kept in cuts]
         self.streamed = {name: self._streams(name, field.dtype, size) for name, field in step.stores.items()}
@@ -76,6 +76,11 @@ class _Loop:
         self.has_failed = f.cell(0)
         self.copies = {field: f.scratch(capacity, field.dtype) for field in self.arrays if step.shortcut}
         self.totals = [f.cell(zeros("float64", program.machine.lanes("float64"))) for _ in self.terms]
+
+    def _rows(self, fields: list[Field]) -> Rows | None:
+        f, axes = self.f, self.step.axes
+        partial = [field for field in fields if field.axes and field.axes != axes]
+        return Rows(f, partial, f.slot(axes[1].name), f.program.knobs["map_block"]) if partial else None
 
     def _streams(self, name: str, dtype: str, size: Expr) -> Expr:
         """Whether a result is so large that the caches could not keep it, and is not written over an input."""
@@ -103,16 +108,21 @@ class _Loop:
             blocks |= self.rows.block(start, count)
         for cells in self.cells:
             blocks |= cells.block(start, count)
-        whole = f.let(count - remainder(count, lanes))
-        with f.loop(0, count, RUN * lanes) as run:
-            done = f.cell(run)
-            with f.when(self.has_failed.value == 0):
-                done.set(least(run + RUN * lanes, whole))
-                self._run(blocks, streams, start, run, done)
-            with f.loop(done.value, least(run + RUN * lanes, count), lanes) as at:
-                self._prefetch(streams, at)
-                self._vector(self.careful, blocks, start, at, f.let(count - at))
-            self._flush()
+        whole, length, done = f.let(count - remainder(count, lanes)), RUN * lanes, f.cell(0)
+        with f.repeat_while(tirx.all(self.has_failed.value == 0, done.value < whole)):
+            run = f.let(done.value)
+            done.set(least(run + length, whole))
+            self._run(blocks, streams, start, run, done)
+            with f.when(done.value == least(run + length, count)):
+                self._flush()
+        with f.when(done.value < count):
+            if self.careful_rows:
+                blocks |= self.careful_rows.block(start, count)
+            with f.loop(done.value - remainder(done.value, length), count, length) as run:
+                with f.loop(greatest(run, done.value), least(run + length, count), lanes) as at:
+                    self._prefetch(streams, at)
+                    self._vector(self.careful, blocks, start, at, f.let(count - at))
+                self._flush()
 
     def _run(self, blocks: dict[Field, Block], streams: list[Block], start: Expr, run: Expr, end: Cell) -> None:
         """The whole vectors from `run` to `end`, in stages. If there is a doubt, `end` goes back to `run`."""

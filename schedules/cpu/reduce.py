@@ -36,8 +36,6 @@ from tvmops.schedules.sizes import Count
 _ENOUGH_TASKS, _SHORTEST_CHUNK = 256, 256
 #: A step that writes elements too gains more from keeping a row in cache, and so makes do with fewer tasks.
 _ENOUGH_WRITING_TASKS = 32
-#: A multiple of the rows that any CPU turns together.
-_GROUP = 32
 
 
 def knobs(machine: Machine, is_steady: bool = False) -> tuple[Knob, ...]:
@@ -73,8 +71,8 @@ def _cut(program: Program, step: Reduce, is_staged: bool) -> _Cuts:
     inners = program.derive("inners", inner.at_most(capacity).at_least(1))
     outers = program.derive("outers", (work // (length.at_least(1) * inners)).at_most(Count(capacity) // inners))
     outers = program.derive("outers", (inner > capacity).pick(1, outers.at_least(1)))
-    # Short rows go in groups.
-    outers = program.derive("outers", (outers > 2 * _GROUP).pick(outers // _GROUP * _GROUP, outers))
+    group = turning.MOST_ROWS
+    outers = program.derive("outers", (outers > 2 * group).pick(outers // group * group, outers))
     if step.folds:
         folds = functools.reduce(operator.or_, map(Count, step.folds.values()))
         outers = program.derive("outers", folds.pick((outers // FOLD).at_least(1) * FOLD, outers))

@@ -284,7 +284,7 @@ class Sweep:
             for field, total in totals.items():
                 self.found[field].store(result, total.value)
             for name, memory in results.items():
-                to = f.array(name, memory.dtype).from_element(tile.first_element + origin)
+                to = self._result(name).from_element(origin)
                 with f.when(f.wanted(name)):
                     turner.turn_back(memory, to, least(lanes, tile.outers - result), self._may_stream(name, origin))
 
@@ -305,8 +305,8 @@ class Sweep:
                 )
                 span = f.let(pick(bottom < tile.rows, together * self.inner, following - top * self.inner))
                 span = span if self.next_tile is None else following
-                is_long = tirx.all(tile.inners >= _STREAMED_ROW, tirx.const(together == 1))
-                streams = {name: tirx.And(is_long, self._may_stream(name, origin)) for name in self.stores}
+                is_long, alone = tile.inners >= _STREAMED_ROW, () if self.found else self.stores
+                streams = {name: tirx.And(is_long, self._may_stream(name, origin)) for name in alone}
                 with f.loop(0, tile.inners, lanes) as column:
                     known, runs = self._known(lambda memory: memory.load(first + column, lanes)), self._runs(lanes)
                     left = f.let(tile.inners - column)
@@ -317,7 +317,7 @@ class Sweep:
                         values = self._values(lanes, lambda m: m.load(at, lanes, self.readable - at), known, row)
                         self._add(runs, values)
                         streamed = {name: tirx.And(one, left >= lanes) for name, one in streams.items()}
-                        f.store_results(self.stores, values, tile.first_element + at, left, streamed)
+                        f.store_results(self.stores, values, tile.first_element + at, left, streamed or None)
                     for field, run in runs.items():
                         found, combine = self.found[field], COMBINE[kind_of(field)]
                         total = combine(found.load(first + column, lanes), convert(run.value, field.dtype))

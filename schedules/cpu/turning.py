@@ -15,6 +15,8 @@ from tvmops.schedules.cpu.program import Kernel
 LONGEST = 128
 #: The vectors of rows that are turned together. With one, a long formula would wait for its own results.
 _VECTORS = 2
+#: A multiple of the rows that any CPU turns together.
+MOST_ROWS = _VECTORS * 16
 
 
 def _write_squares(lanes: int, dtype: str, f: Function) -> None:

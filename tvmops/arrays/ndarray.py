@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops import dtypes
-from tvmops.arrays.array import NUMPY, Array, Framework, address_of
+from tvmops.arrays.array import NUMPY, Array, Framework, address_of, allocate
 from tvmops.arrays.context import Library, libraries
 from tvmops.errors import BadTypeError
+from tvmops.runtime import pool
 
 _NAMES = {dtype: name for name, dtype in dtypes.NUMPY.items()}
 
@@ -42,6 +43,10 @@ def _guard(arrays: Sequence[NDArray[Any]]) -> Callable[..., bool]:
     return lambda *given: outline(given) == expected
 
 
-libraries[np.ndarray] = Library(
-    _guard, address_of, lambda _: False, lambda like: functools.partial(np.empty, like.shape, like.dtype)
-)
+def _maker(like: NDArray[Any]) -> Callable[[], Any]:
+    if like.nbytes < pool.SMALLEST:
+        return functools.partial(np.empty, like.shape, like.dtype)
+    return functools.partial(allocate, like.shape, like.dtype.name)
+
+
+libraries[np.ndarray] = Library(_guard, address_of, lambda _: False, _maker)

@@ -153,9 +153,19 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     return holds
 
 
+def _large(shape: Shape, strides: Shape, dtype: Any) -> Any:
+    """A tensor on the CPU whose elements leave no gaps, in the pool's memory."""
+    if not pool.limit():
+        return _empty_on_cpu(shape, strides, dtype)
+    # Not as a view, which autograd would not let the user change in place. Nor through a storage object, which
+    # counts as a second owner: autograd would then add another gradient to this one in a copy.
+    return torch.frombuffer(pool.empty(math.prod(shape) * dtype.itemsize), dtype=dtype).as_strided_(shape, strides)
+
+
 def _maker(like: Any) -> Callable[[], Any]:
     """On CUDA it allocates on the current device, which a prepared call has found to be its own."""
-    allocator = _empty_on_cpu if like.is_cpu else _allocators._empty_strided_cuda
+    on_cpu = _empty_on_cpu if like.nbytes < pool.SMALLEST else _large
+    allocator = on_cpu if like.is_cpu else _allocators._empty_strided_cuda
     return functools.partial(allocator, tuple(like.shape), like.stride(), like.dtype)
 
 
@@ -182,12 +192,7 @@ def empty(shape: Shape, dtype: str, like: Array) -> Array:
     if isinstance(like.place, _CurrentStream):
         return like.place.new(shape, dtype)
     size, strides = _contiguous(shape, dtype)
-    if size < pool.SMALLEST or not pool.limit():
-        tensor = _empty_on_cpu(shape, strides, TYPES[dtype])
-    else:
-        # Not as a view, which autograd would not let the user change in place. Nor through a storage object, which
-        # counts as a second owner: autograd would then add another gradient to this one in a copy.
-        tensor = torch.frombuffer(pool.empty(size), dtype=TYPES[dtype]).resize_(shape)
+    tensor = (_empty_on_cpu if size < pool.SMALLEST else _large)(shape, strides, TYPES[dtype])
     return made(Array(_SELF, tensor, shape, dtype, tensor.data_ptr()))
 
 

@@ -51,6 +51,8 @@ class Tape:
         self._names: dict[str, Any] = {}
         #: The ids of the arrays that are handed on, and so cannot be plain memory.
         self._delivered: set[int] = set()
+        #: Those of all that outlive the call.
+        self._lasting: set[int] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -67,8 +69,9 @@ class Tape:
         return name
 
     def number(self, owner: Any) -> int:
-        """That of an argument or of a new array."""
+        """That of an argument or of a new array, which is to outlive the call."""
         owner = owner.owner if isinstance(owner, Allocation) else owner
+        self._lasting.add(id(owner))
         for number, one in enumerate([*self._given, *(array.owner for array in (*self._kept, *self._footprint.made))]):
             if one is owner:
                 return number
@@ -117,8 +120,11 @@ class Tape:
 
     def _on_host(self, arrays: Sequence[Array]) -> tuple[list[str], list[str]]:
         """The lines that come before the allocations, and the launches."""
-        # A large call gains nothing, and must take its results from the pool and free its temporaries early.
-        if any(one.place is not HOST or one.span()[2] - one.span()[1] >= pool.SMALLEST for one in arrays):
+        if any(one.place is not HOST for one in arrays):
+            raise NotRepeatable
+        # The function would hold all its temporaries until it returns.
+        temporaries = (one for one in self._footprint.made if id(one.owner) not in self._lasting)
+        if any(one.span()[2] - one.span()[1] >= pool.SMALLEST for one in temporaries):
             raise NotRepeatable
         return [], [self._launch(form, slots, arrays) for form, slots in self._launched]
 

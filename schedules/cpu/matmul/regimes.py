@@ -58,7 +58,9 @@ def _blocks(
         width = derive("width", columns.pieces(across).at_least(1).rounded_up(tile[1]))
         tasks = derive("tasks", rows.pieces(height) * columns.pieces(width) * parts)
         cut = derive("cut", (tasks < threads) | (tasks.pieces(threads) * threads * 7 > tasks * 8))
-        tall = derive("tall", cut & (height > tile[0]) & ((height * bias > width) | (width < tile[1] + 1)))
+        # Halves of whole tiles may be so unequal that one thread would wait for the other.
+        weight = derive("weight", (width.rounded_up(2 * tile[1]) * 16 > width * 17).pick(bias * 2, bias))
+        tall = derive("tall", cut & (height > tile[0]) & ((height * weight > width) | (width < tile[1] + 1)))
         down, across = (
             derive("down", tall.pick(down * 2, down)),
             derive("across", (cut > tall).pick(across * 2, across)),

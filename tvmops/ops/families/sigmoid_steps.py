@@ -149,7 +149,6 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
     skipped = labels.ignored if is_sum_alone else labels.ignored | divisor.equals(0)
     sample_weight = weights(graph, "sample_weight", axes)
 
-    @functools.cache
     def weight_by(times_weight: Callable[[Field, Field], Field]) -> Field:
         if labels.row_class is None or labels.invalid is None:
             return sample_weight
@@ -167,7 +166,7 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
     def results(edges: Edges, masked: Callable[[Field], Field]) -> tuple[dict[str, Field], list[Field]]:
         """The stores, and the loss and the gradient before they are divided or rounded."""
         terms, stores, values = formula.terms(graph, x, labels, edges), {}, []
-        weight = weight_by(edges.scaled if graph.is_lean else scaled)
+        weight = weight_by(edges.scaled)
         value, slope = (_lean_weighted if graph.is_lean else _weighted)(terms, labels, weight, upstream, edges)
         if loss:
             values.append(masked(value))
