@@ -18,6 +18,14 @@ define linkonce_odr i32 @{name}(i64 %address, <{words} x i32> %value) alwaysinli
   ret i32 0
 }}
 """
+# TVM would round with integer arithmetic, even where the CPU has an instruction for it.
+_TO_BFLOAT16 = """\
+define linkonce_odr {bits} @{name}({single} %value) alwaysinline {{
+  %rounded = fptrunc {single} %value to {half}
+  %bits = bitcast {half} %rounded to {bits}
+  ret {bits} %bits
+}}
+"""
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -152,6 +160,14 @@ class Function(Body):
     def call(self, name: str, *arguments: Expr) -> None:
         """Call another function."""
         self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *map(index, arguments))))
+
+    def to_bfloat16(self, value: Expr) -> Expr:
+        """The bits of float32 lanes, rounded by the CPU's own instruction."""
+        lanes = type_of(value)[1]
+        name = f"{self.name}_to_bfloat16_{lanes}"
+        single, half, bits = (one if lanes == 1 else f"<{lanes} x {one}>" for one in ("float", "bfloat", "i16"))
+        self.imports[name] = _TO_BFLOAT16.format(name=name, single=single, half=half, bits=bits)
+        return tirx.call_pure_extern(vector_type("uint16", lanes), name, value)
 
     def leave(self) -> None:
         """Return from the function."""

@@ -16,7 +16,7 @@ from tvm import tirx
 
 from tvmops.formats.spec import Knob
 from tvmops.lang.field import Field, reachable
-from tvmops.lang.graph import FOLD, LONGEST_FOLDED, PIECE, Reduce
+from tvmops.lang.graph import FOLD, LONGEST_FOLDED, PIECE, Reduce, Shortcut
 from tvmops.schedules import passes
 from tvmops.schedules.builder import Expr, least, pick, quotient, remainder
 from tvmops.schedules.cpu import turning
@@ -210,9 +210,19 @@ class _Template:
     def finish(self, stores: dict[str, Field]) -> Kernel:
         """Compute and write the results."""
         f, tile, totals = self._begin("finish", chunked=False)
-        count = f.let(tile.outers * tile.inners)
-        with f.loop(0, count, self.program.lanes) as at:
-            f.store_results(stores, self._values(f, tile, totals, at, count - at), tile.first_result + at, count - at)
+        count, lanes = f.let(tile.outers * tile.inners), self.program.lanes
+
+        def write(form: Shortcut) -> Expr:
+            doubts = f.cell(zeros("int32", lanes))
+            with f.loop(0, count, lanes) as at:
+                values = self._values(f, tile, totals, at, count - at)
+                f.store_results(form.stores, values, tile.first_result + at, count - at)
+                for doubt in form.doubts:
+                    doubts.set(doubts.value | to_memory(tirx.And(values[doubt], first_lanes(count - at, lanes))))
+            return f.fold(doubts.value, tirx.bitwise_or) < 0
+
+        with f.when(write(self.step.shortcut) if self.step.shortcut else tirx.const(True)):
+            write(Shortcut(stores, (), ()))
         return f
 
 

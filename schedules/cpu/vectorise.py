@@ -21,7 +21,7 @@ class Vectors(Values):
 
     def __init__(self, function: Function, lanes: int, supply: Callable[[Field], Expr | None]) -> None:
         super().__init__(function, self._widen, supply)
-        self._lanes = lanes
+        self._function, self._lanes = function, lanes
 
     def _widen(self, node: Expr, read: Read) -> Expr:
         def widen(*children: Expr) -> list[Expr]:
@@ -38,6 +38,9 @@ class Vectors(Values):
             return tirx.Select(*widen(node.condition, node.true_value, node.false_value))
         if isinstance(node, tirx.Not):
             return tirx.Not(*widen(node.a))
+        if isinstance(node, ir.Call) and node.op.name == "tirx.call_pure_extern":
+            assert node.args[0].value == "float32_to_bfloat16"
+            return self._function.to_bfloat16(*widen(node.args[1]))
         if isinstance(node, ir.Call):
             return tirx.call_intrin(dtype, node.op.name, *widen(*node.args))
         return type(node)(*widen(node.a, node.b))

@@ -16,7 +16,8 @@ def trace(spec: KernelSpec, usage: Usage | None = None) -> tuple[Graph, list[Ste
     With a `usage`, they are for the lean kernels of that.
     """
     graph, is_lean = Graph(spec, usage), usage is not None
-    with dialect.speaking(dialect.Dialect(is_lean, approximates=is_lean and spec.target == "cuda")):
+    has_bfloat16 = spec.target == "llvm" and bool(cpu_machine.machine_of(spec.arch).pair_intrinsic)
+    with dialect.speaking(dialect.Dialect(is_lean, is_lean and spec.target == "cuda", has_bfloat16)):
         steps = list(spec.entry.compute(graph))
     for step in steps:
         axes.check(step)

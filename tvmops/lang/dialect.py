@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 
 class Dialect(NamedTuple):
-    """The default is that of CPU kernels and of a GPU's simple ones."""
+    """The default is that of most CPUs' kernels and of a GPU's simple ones."""
 
     #: Whether they are for a GPU's lean kernels, which know running peaks and the functions of their prelude.
     is_lean: bool = False
     #: Whether the device has NVIDIA's approximate ``2ˣ``, ``log₂ x`` and ``1 / x`` for float32.
     approximates: bool = False
+    #: Whether a CPU has an instruction that rounds to bfloat16. That of x86 gives 0 for a subnormal number.
+    rounds_to_bfloat16: bool = False
 
 
 _PORTABLE = Dialect()
@@ -33,6 +35,10 @@ def speaking(dialect: Dialect) -> Iterator[None]:
 
 def is_lean() -> bool:
     return _current.get().is_lean
+
+
+def rounds_to_bfloat16() -> bool:
+    return _current.get().rounds_to_bfloat16
 
 
 def approximates(dtype: str) -> bool:

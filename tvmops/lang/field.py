@@ -135,7 +135,7 @@ def apply(operation: str, *values: Value) -> Field:
 
 
 def call(function: str, *values: Value, dtype: str = "") -> Field:
-    """A function of a GPU's prelude, on each element."""
+    """A function that the `dialect` has, on each element."""
     made = apply(f"{function}()", *values)
     made.dtype = dtype or made.dtype
     return made

@@ -104,9 +104,9 @@ class Graph:
         source = Source("table", name, None, length, default)
         return Field(dtype or self.precision, index.axes, "", (index, inside, size), source)
 
-    def result(self, value: Field) -> Field:
-        """`value` as an array of the kernel's type stores it."""
-        return encode(value, self.dtype)
+    def result(self, value: Field, may_flush: bool = False) -> Field:
+        """`value` as an array of the kernel's type stores it. A step that flushes subnormal numbers `may_flush`."""
+        return encode(value, self.dtype, may_flush)
 
 
 def position(axis: Axis) -> Field:
@@ -160,7 +160,7 @@ def product(left: Field, right: Field) -> Field:
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Cheaper formulas for the stores of a `Map` and for the terms of its sums. They hold wherever no doubt does.
+    """Cheaper formulas for the stores of a step and for the terms of its sums. They hold wherever no doubt does.
 
     A lean kernel also doubts a sum that is not finite.
     """
@@ -219,6 +219,8 @@ class Reduce:
     is_steady: bool = False
     #: In a lean kernel: sums over all results, as a `Map` has them.
     sums: tuple[Field, ...] = ()
+    #: On a CPU: for the stores that have one value for each result.
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)

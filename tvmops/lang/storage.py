@@ -32,12 +32,12 @@ def decode(stored: Field, dtype: str, precision: str) -> Field:
     return stored.astype(precision)
 
 
-def encode(value: Field, dtype: str) -> Field:
-    """`value`, rounded to the nearest `dtype`, as it is stored."""
+def encode(value: Field, dtype: str, may_flush: bool = False) -> Field:
+    """`value`, rounded to the nearest `dtype`, as it is stored. If it `may_flush`, a subnormal float32 may give 0."""
     if dtype not in dtypes.HALVES:
         return value.astype(dtype)
     single = value.astype("float32")
-    if dialect.is_lean():
+    if dialect.is_lean() or (dtype == "bfloat16" and may_flush and dialect.rounds_to_bfloat16()):
         return call(f"float32_to_{dtype}", single, dtype="uint16")
     if dtype == "float16":
         return single.astype("float16").view("uint16")

@@ -91,13 +91,13 @@ def exp_of_minus(x: Field, coarse: bool = False) -> Field:
     return _exp2(rounded, fma(x, high - LOG2_E - LOG2_E_REST, fma(x, -high, form.rounder - rounded)))
 
 
-def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = False) -> Field:
+def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = False, is_small: bool = False) -> Field:
     """``2^(factor·(major + minor))``, for finite terms and a `factor` of their type or of float64.
 
     The product with `major` is not rounded, so the relative error does not grow with it: it is within
     ``(3 + |factor·minor|)·1e-7`` and ``(3 + |factor·minor|)·2e-16``. Results in the highest binade may be infinite,
     and those below the normal numbers 0. Approximated, it loses 4e-8 more. If it may be `coarse`, the product is
-    rounded, which adds 4.2e-8 for each unit of it.
+    rounded, which adds 4.2e-8 for each unit of it. A result that `is_small` is known not to overflow.
     """
     form = FORMATS[major.dtype]
     high = factor.astype(major.dtype)
@@ -106,9 +106,10 @@ def exp2_of_product(factor: Field, major: Field, minor: Field, coarse: bool = Fa
         rest = fma((factor - high.astype("float64")).astype(major.dtype), major, rest)
     if coarse and dialect.approximates(major.dtype):
         return call("approximate_exp2", fma(high, major, rest))
-    rounded = at_most(at_least(fma(high, major, rest), -form.bias), form.bias + 1) + form.rounder
-    remainder = fma(high, major, form.rounder - rounded) + rest
-    return _exp2(rounded, at_most(at_least(remainder, -1), 1))
+    exponent = at_least(fma(high, major, rest), -form.bias)
+    rounded = (exponent if is_small else at_most(exponent, form.bias + 1)) + form.rounder
+    remainder = at_least(fma(high, major, form.rounder - rounded) + rest, -1)
+    return _exp2(rounded, remainder if is_small else at_most(remainder, 1))
 
 
 def _share_of_one(decay: Field, coarse: bool = False) -> Field:
@@ -206,12 +207,12 @@ def log2_of_ratio(x: Field, y: Field) -> tuple[Field, Field]:
     return (x_exponent - y_exponent + exponent).astype(x.dtype), log2_near_one(mantissa)
 
 
-def power(x: Field, exponent: Field) -> Field:
+def power(x: Field, exponent: Field, is_small: bool = False) -> Field:
     """``x^exponent`` for normal ``x > 0``, within ``(3 + 2·|exponent|)·1e-7`` and ``·2e-16`` relative.
 
-    Approximated, it loses 4e-8 more.
+    Approximated, it loses 4e-8 more. A result that `is_small` is known not to overflow.
     """
-    return exp2_of_product(exponent, *log2(x, for_power=True))
+    return exp2_of_product(exponent, *log2(x, for_power=True), is_small=is_small)
 
 
 def times(coefficient: Field, value: Field) -> Field:

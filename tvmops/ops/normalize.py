@@ -39,7 +39,7 @@ class _Divisor(NamedTuple):
 
 def _divisor(graph: Graph, axes: Axes, x: Field) -> _Divisor:
     if graph.variant == "2":
-        base, factor = norms.small_power(graph, abs(x), constant(2, "float64"), axes[1:2])
+        base, factor, *_ = norms.small_power(graph, abs(x), constant(2, "float64"), axes[1:2])
     else:
         base, factor = graph.array("norm", axes[::2], "float64"), constant(1, "float64")
     # The carried form cannot hold a smaller eps than this, and no norm that it can hold tells them apart.

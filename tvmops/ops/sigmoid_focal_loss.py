@@ -49,7 +49,7 @@ def _class_terms(graph: Graph, x: Field, hot: Field, balance: Balance, edges: Ed
         focus = error * error
     else:
         # log σ(s) is -sp(-s), which stays finite where σ(s) underflows.
-        focus = exp2_of_product(gamma * -LOG2_E, finite(margin), parts.tail, coarse=True)
+        focus = exp2_of_product(gamma * -LOG2_E, finite(margin), parts.tail, coarse=True, is_small=True)
     return Terms(softplus, fma(steepness, edges.finite(softplus), error), balance, focus, is_mirrored=True)
 
 

@@ -76,5 +76,5 @@ def gradient(graph: Graph) -> list[Step]:
     statistics = Statistics._make(graph.array(name, rows, real) for name in Statistics._fields)
     decay = exp_of_minus(statistics.peak - graph.array("logits", axes), _may_be_coarse(graph))
     slope = statistics.slope(label.equals(position(axes[1])), decay, _smoothing_target(graph, axes, label))
-    dlogits = graph.result(gradient_of(slope, upstream, label < 0))
+    dlogits = graph.result(gradient_of(slope, upstream, label < 0), may_flush=True)
     return [Map(rows, stores), Reduce(axes, {"dlogits": dlogits}, flush_subnormals=True)]

@@ -114,8 +114,8 @@ class Definition:
             declared.append(Declared(one.replace(annotation=text), Takes(role, _check_of(one, outline))))
         docs = {
             "": outline.doc,
-            "_grad": f"The gradients of `{outline.name}`: a tuple with one for each array, or None for it.",
-            "_and_grad": f"`{outline.name}`, and a tuple with `grad_scale` times the gradients of its sum.",
+            "_grad": f"A tuple with the gradient of `{outline.name}` by each array. One that has no gradient gets None.",
+            "_and_grad": f"The loss `{outline.name}`, and a tuple of the gradients of its sum, times `grad_scale`.",
         }
         found = []
         for suffix in list(docs)[: 2 + outline.is_loss]:

@@ -87,7 +87,7 @@ class _Kernel:
         """A gradient that is still to be summed or converted must not be rounded to a half type first."""
         name = self.slots.arrays[at]
         wide = {f"wide_{name}": gradient} if self.graph.dtype in dtypes.HALVES else {}
-        return {f"d_{name}": self.graph.result(gradient), **wide}
+        return {f"d_{name}": self.graph.result(gradient, may_flush=True), **wide}
 
     def _add_cells(self, at: int, gradient: Value) -> None:
         width, (rows, along), columns = self.formula.widths[at], self._own_axes[at], []
@@ -169,10 +169,10 @@ def _main_steps(
     if step == "gradient":
         return kernel.steps(), []
     if not is_loss:
-        kernel.stores["result"] = graph.result(kernel.lower(formula.result).over(axes))
+        kernel.stores["result"] = graph.result(kernel.lower(formula.result).over(axes), may_flush=True)
         return kernel.steps(), []
     weighted = values.where(counts, weight * formula.result, 0)
-    kernel.stores["losses"] = graph.result(kernel.lower(weighted * factor).over(axes))
+    kernel.stores["losses"] = graph.result(kernel.lower(weighted * factor).over(axes), may_flush=True)
     if graph.lacks("losses") and "sample_weight" in graph.usage.single:
         # One weight for all can wait for the sum.
         summed = kernel.add_loss(kernel.lower(formula.result).over(axes))

@@ -38,7 +38,7 @@ def _pieces(graph: Graph) -> list[Step]:
     """The float64 norm of each piece."""
     axes = graph.axes("pieces length")
     x, stored = graph.piece("x", axes)
-    return [Pieces(Reduce(axes, {"exact": norms.results(graph, x, axes[1:])["exact"]}), stored)]
+    return [Pieces(Reduce(axes, {"exact": norms.reduction(graph, x).stores["exact"]}), stored)]
 
 
 _OWN = (*params(Kind.NUMBER, "p"), *params(Kind.ARRAY, "exact"))

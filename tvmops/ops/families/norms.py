@@ -67,24 +67,34 @@ def _results(graph: Graph, base: Field, *factors: Field) -> dict[str, Field]:
     return {"norm": graph.result(norm), "carried": carry(graph, base, *factors), "exact": norm}
 
 
-def small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Field, Field]:
+class SmallPower(NamedTuple):
+    """A norm is ``base · factor``. Unless it `is_doubtful`, that is `plain`, and a normal number."""
+
+    base: Field
+    factor: Field
+    plain: Field
+    is_doubtful: Field
+
+
+def small_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> SmallPower:
     """For p of 2 or 3: the plain sum, and two more passes only where that overflowed or lost terms."""
 
     def raised(value: Field) -> Field:
         return value * value if graph.variant == "2" else value * value * value
+
+    def root_of(powers: Field) -> Field:
+        if graph.variant == "2":
+            return sqrt(powers.astype(graph.precision)).astype("float64")
+        return where(_is_ordinary(powers), power(powers, 1 / p), powers)
 
     plain = total(raised(magnitude), over)
     floor = graph.integer("length").astype("float64") * (4 * FORMATS[graph.precision].smallest)
     doubtful = (plain < floor) | (plain > FORMATS[graph.precision].largest)
     peak = _peak(magnitude, p, over, doubtful)
     rescaled = doubtful & _is_ordinary(peak)
-    powers = where(rescaled, total(raised(magnitude / peak), over, rescaled), plain)
-    if graph.variant == "2":
-        root = sqrt(powers.astype(graph.precision)).astype("float64")
-    else:
-        root = where(_is_ordinary(powers), power(powers, 1 / p), powers)
+    root = root_of(where(rescaled, total(raised(magnitude / peak), over, rescaled), plain))
     # Scaling by the peak comes last, so that the carried norm can shift it first.
-    return where(rescaled, peak.astype("float64"), root), where(rescaled, root, 1)
+    return SmallPower(where(rescaled, peak.astype("float64"), root), where(rescaled, root, 1), root_of(plain), doubtful)
 
 
 def _share_of(peak: Field, magnitude: Field) -> Field:
@@ -98,16 +108,16 @@ def _any_power(graph: Graph, magnitude: Field, p: Field, over: Axes) -> tuple[Fi
     peak = _peak(magnitude, p, over)
     if graph.variant == "above-2":
         # A ratio that underflows has a power that does too, so the plain quotient will do.
-        terms = power(_share_of(peak, magnitude) if graph.is_lean else magnitude / peak, p)
+        terms = power(_share_of(peak, magnitude) if graph.is_lean else magnitude / peak, p, is_small=True)
     else:
         terms = where(_is_ordinary(magnitude), exp2_of_product(p, *log2_of_ratio(magnitude, peak)), 0)
     half_root = where(_is_ordinary(peak), power(total(terms, over), 0.5 / p), 1)
     return peak.astype("float64"), half_root, half_root
 
 
-def results(graph: Graph, x: Field, over: Axes) -> dict[str, Field]:
-    """The norm over one axis: rounded, carried, and in float64 for a further reduction."""
-    p, magnitude = graph.number("p"), abs(x)
+def reduction(graph: Graph, x: Field) -> Reduce:
+    """The norm over the second axis: rounded, carried, and in float64 for a further reduction."""
+    p, magnitude, over, shortcut = graph.number("p"), abs(x), x.axes[1:2], None
     factors: list[Field] = []
     if graph.variant == "0":
         base = total(where(magnitude > 0, 1, magnitude), over)
@@ -121,13 +131,14 @@ def results(graph: Graph, x: Field, over: Axes) -> dict[str, Field]:
     elif graph.variant in ("above-2", "general"):
         base, *factors = _any_power(graph, magnitude, p, over)
     else:
-        base, *factors = small_power(graph, magnitude, p, over)
-    return _results(graph, base, *factors)
+        base, *factors, plain, is_doubtful = small_power(graph, magnitude, p, over)
+        stores = {"norm": graph.result(plain), "carried": plain.astype(graph.precision), "exact": plain}
+        shortcut = Shortcut(stores, (), (is_doubtful,))
+    return Reduce(x.axes, _results(graph, base, *factors), shortcut=shortcut)
 
 
 def _forward(graph: Graph) -> list[Step]:
-    axes = graph.axes("outer length inner")
-    return [Reduce(axes, results(graph, graph.array("x", axes), axes[1:2]))]
+    return [reduction(graph, graph.array("x", graph.axes("outer length inner")))]
 
 
 def _settle(graph: Graph) -> list[Step]:
@@ -151,7 +162,8 @@ def any_slope(p: Field, magnitude: Field, carried: Field) -> Field:
 def _ordinary_slope(graph: Graph, ratio: Field) -> Field:
     """``sign(ratio) · |ratio|^(p-1)``, for ``p ≥ 2``."""
     if graph.variant == "above-2":
-        return where(abs(ratio) > 0, with_sign_of(ratio, power(abs(ratio), graph.number("p") - 1)), ratio)
+        slope = power(abs(ratio), graph.number("p") - 1, is_small=True)
+        return where(abs(ratio) > 0, with_sign_of(ratio, slope), ratio)
     return ratio * abs(ratio) if graph.variant == "3" else ratio
 
 

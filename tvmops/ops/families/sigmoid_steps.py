@@ -170,10 +170,10 @@ def steps(formula: Formula, graph: Graph, *, loss: bool, gradient: bool) -> list
         value, slope = (_lean_weighted if graph.is_lean else _weighted)(terms, labels, weight, upstream, edges)
         if loss:
             values.append(masked(value))
-            stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor))
+            stores["losses"] = graph.result(values[0] * reciprocal(graph, divisor), may_flush=True)
         if gradient:
             values.append(masked(slope))
-            stores["dlogits"] = graph.result(values[-1])
+            stores["dlogits"] = graph.result(values[-1], may_flush=True)
         return stores, values
 
     def without_skipped(value: Field) -> Field:

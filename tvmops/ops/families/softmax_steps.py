@@ -214,7 +214,7 @@ def steps(graph: Graph, formula: Formula, counts_weights: bool) -> list[Step]:
 
     loss, slope, statistics = formula(graph, axes, graph.array("logits", axes), known)
     upstream = graph.temporary("upstream", rows, real) * reciprocal(graph, divisor)
-    results = {"row_loss": loss, "dlogits": graph.result(gradient_of(slope, upstream, skipped))}
+    results = {"row_loss": loss, "dlogits": graph.result(gradient_of(slope, upstream, skipped), may_flush=True)}
     results |= statistics._asdict() if statistics else {}
 
     weighted = scaled(sample_weight, graph.temporary("row_loss", rows, real))

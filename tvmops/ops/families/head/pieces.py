@@ -52,7 +52,8 @@ def logits_of(graph: Graph, axes: Axes, whose: str = "") -> Field:
 
 def dlogits_stores(value: Field) -> dict[str, Field]:
     """The stores of `DLOGITS`. The second is in bfloat16, for the products of a head in that type."""
-    return ({"rounded": encode(value, "bfloat16")} if value.dtype == "float32" else {}) | {"dlogits": value}
+    rounded = {"rounded": encode(value, "bfloat16", may_flush=True)} if value.dtype == "float32" else {}
+    return rounded | {"dlogits": value}
 
 
 def _total(graph: Graph) -> list[Step]:
