@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from pathlib import Path
@@ -23,6 +24,10 @@ CACHE = Path(__file__).parent.parent / "build" / "test-cache"
 os.environ.update(TVMOPS_CACHE_DIR=str(CACHE), POCL_CACHE_DIR=str(CACHE / "pocl"), XDG_DATA_HOME=str(CACHE / "data"))
 # PoCL would compile each kernel a second time, for the size of its work-group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# The tests' processes share the cores, where a thread that spins while it waits takes another's time.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+# With all the frameworks loaded, the collector would take a tenth of the time.
+gc.set_threshold(50_000, 20, 20)
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -21,7 +21,6 @@ ON_DEVICES_IN_CI = {
     ("opencl", "label_smooth", "float64"),
     ("opencl", "mul", "float16"),
     ("cuda-emulated", "label_smooth", "float16"),
-    ("cuda-emulated", "mul", "bfloat16"),
 }
 
 

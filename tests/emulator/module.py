@@ -33,7 +33,7 @@ def _library(source, flags, mode=ctypes.RTLD_LOCAL):
 @functools.cache
 def machine():
     """The library of ``machine.cpp``."""
-    library = _library((HERE / "machine.cpp").read_text(), [], ctypes.RTLD_GLOBAL)
+    library = _library((HERE / "machine.cpp").read_text(), ["-O2", "-fno-semantic-interposition"], ctypes.RTLD_GLOBAL)
     for name in ("allow", "is_device_memory"):
         getattr(library, f"emulated_{name}").argtypes = ctypes.c_size_t, ctypes.c_size_t
     library.emulated_forbid.argtypes = (ctypes.c_size_t,)

@@ -92,11 +92,16 @@ def test_float64_in_integers_is_exact(without_float64, random):
 
 
 @pytest.mark.slow
-def test_an_out_of_order_queue_in_a_context_of_its_own(random):
+@pytest.mark.parametrize("how_many", sweep(["a few", "all"], ["a few"]))
+def test_an_out_of_order_queue_in_a_context_of_its_own(random, how_many):
     context = cl.Context([opencl.default_stream().queue.device])
     mode = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
     library = libraries.OpenCl(cl.CommandQueue(context, properties=mode))
-    for function, arguments, options in every_function(random, 700, 301):
+    calls = every_function(random, 700, 301)
+    if how_many == "a few":
+        calls = [call for call in calls if call.function.__name__.startswith(("p_norm", "label_smooth"))]
+    assert calls
+    for function, arguments, options in calls:
         expected = call_with(np.copy, function, arguments, {**options, "target": "opencl"})
         assert_same(library.get(call_with(library.put, function, arguments, options)[-1]), expected[-1])
     with pytest.raises(ValueError, match=r"y is on .*OpenCL context.*; expected it on"):
