@@ -46,7 +46,7 @@ def box_iou_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `box_iou_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `box_iou_loss` by each array, or None where it has none."""
 
 def box_iou_loss_and_grad(
     boxes: Any,
@@ -62,7 +62,7 @@ def box_iou_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`box_iou_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `box_iou_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""
 
 def clip_by_global_norm_(
     arrays: Iterable[Any],
@@ -116,7 +116,7 @@ def dice_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `dice_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `dice_loss` by each array, or None where it has none."""
 
 def dice_loss_and_grad(
     logits: Any,
@@ -132,7 +132,7 @@ def dice_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`dice_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `dice_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""
 
 def distribution_focal_loss(
     logits: Any,
@@ -164,7 +164,7 @@ def distribution_focal_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `distribution_focal_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `distribution_focal_loss` by each array, or None where it has none."""
 
 def distribution_focal_loss_and_grad(
     logits: Any,
@@ -178,7 +178,7 @@ def distribution_focal_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`distribution_focal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `distribution_focal_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""
 
 def global_norm(arrays: Iterable[Any], p: float = 2.0, *, target: str | None = None, out: Any = None) -> Any:
     """The p-norm of all elements of `arrays`, which may differ in shape and type.
@@ -573,7 +573,7 @@ def quality_focal_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `quality_focal_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `quality_focal_loss` by each array, or None where it has none."""
 
 def quality_focal_loss_and_grad(
     logits: Any,
@@ -589,7 +589,7 @@ def quality_focal_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`quality_focal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `quality_focal_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""
 
 def sigmoid_cross_entropy_with_logits(
     logits: Any,
@@ -786,7 +786,7 @@ def smooth_l1_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `smooth_l1_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `smooth_l1_loss` by each array, or None where it has none."""
 
 def smooth_l1_loss_and_grad(
     x: Any,
@@ -801,7 +801,7 @@ def smooth_l1_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`smooth_l1_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `smooth_l1_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""
 
 def softmax_cross_entropy(
     logits: Any,
@@ -982,7 +982,7 @@ def varifocal_loss_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradients of `varifocal_loss`: a tuple with one for each array, or None for it."""
+    """A tuple with the gradient of `varifocal_loss` by each array, or None where it has none."""
 
 def varifocal_loss_and_grad(
     logits: Any,
@@ -999,4 +999,4 @@ def varifocal_loss_and_grad(
     target: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`varifocal_loss`, and a tuple with `grad_scale` times the gradients of its sum."""
+    """The loss `varifocal_loss`, and a tuple of the gradients of its sum, times `grad_scale`."""

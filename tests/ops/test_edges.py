@@ -215,6 +215,15 @@ def test_the_gradient_is_right_where_the_norm_is_out_of_range():
         assert_close(tvmops.p_norm_grad(1.0, x, norm=norm), [0.5**0.5] * 2, bound)
 
 
+@pytest.mark.parametrize("p", [2, 3])
+def test_one_row_out_of_range_leaves_the_norms_of_the_others_as_they_were(random, p):
+    x = random.standard_normal((3000, 3), np.float32)
+    expected = tvmops.p_norm(x, p, axis=1)
+    for row, size in ((0, 2.0**100), (1500, 2.0**-100), (2999, 2.0**100)):
+        x[row], expected[row] = (0, size, 0), size
+    assert_same(tvmops.p_norm(x, p, axis=1), expected)
+
+
 def test_a_given_norm_is_used_unless_it_is_of_a_half_type():
     assert_close(tvmops.p_norm_grad(1.0, np.float32([3, 4]), norm=np.float32(10)), [0.3, 0.4])
     assert_close(tvmops.p_norm_grad(1.0, np.float16([3, 4]), norm=np.float16(10)), [0.6, 0.8], 2**-10)

@@ -44,12 +44,15 @@ def test_a_nan_reaches_only_its_own_row_and_column(random):
             assert_same(np.isnan(tvmops.mul(left, right)), expected)
 
 
-def tasks_of(plan, shape, threads, transposed=(0, 0)):
-    """By the role of each kernel that has any."""
+def sizes_of(plan, shape, threads, transposed=(0, 0)):
     known = dict(zip(plan.slots[3:], (*shape, *transposed), strict=False), threads=threads)
     entry = SimpleNamespace(slots=lambda: dict.fromkeys(known, "q"))
-    grids = interpreter.Sizer(entry, plan, lambda _: 2**62)((*known.values(),))[2]
-    counts = {grid.launch.kernel: grid.blocks for grid in grids}
+    return interpreter.Sizer(entry, plan, lambda _: 2**62)((*known.values(),))
+
+
+def tasks_of(*call):
+    """By the role of each kernel that has any."""
+    counts = {grid.launch.kernel: grid.blocks for grid in sizes_of(*call)[2]}
     return {name.removeprefix("tvmops_").rpartition("_")[0]: count for name, count in counts.items()}
 
 
@@ -67,6 +70,13 @@ def test_shapes_take_their_regime_and_large_ones_occupy_64_cores(arch):
         if 1 << 28 <= np.prod(shape, dtype=float) <= 1 << 42 or shape in ((1, 4096, 4096), (1, 30_000_000, 1)):
             assert max(tasks_of(plan, shape, 64, transposed).values()) >= 64, (shape, transposed)
     assert tasks_of(plan, (64, 200_000, 64), 64)["packed"] == 64
+
+
+def test_two_threads_get_equal_blocks_where_the_columns_do_not_halve_into_whole_tiles():
+    plan = plan_of("x86-64-v4")
+    derived = sizes_of(plan, (512, 1536, 576), 2)[0]
+    last = {name.rstrip("0123456789_ ."): size for (name, _), size in zip(plan.derived, derived, strict=True)}
+    assert (last["height"], last["width"]) == (258, 576)
 
 
 def test_the_bits_do_not_depend_on_the_threads(random):

@@ -1,4 +1,4 @@
-"""The instructions for pairs of bfloat16: their assembly, their logic through a stand-in, and Arm's under QEMU."""
+"""The instructions for bfloat16: their assembly, their logic through a stand-in, and Arm's under QEMU."""
 
 import platform
 import re
@@ -12,6 +12,7 @@ import tvmops
 from bundle_helpers import command_here, qemu
 from helpers import assert_accurate, assert_same, knob_choices, loading, normal, spec_of, sweep
 from products import REGIMES, in_every_order, slots, whole_numbers
+from tvmops.aot import selection
 from tvmops.checks.suite import Case, real, stored
 from tvmops.compiler import llvm as compiler
 from tvmops.compiler import toolchain
@@ -51,6 +52,22 @@ def test_only_two_bfloat16_factors_take_the_instruction_and_a_knob_turns_it_off(
     assert "dpbf16" not in assembly(X86, dtype="float16")
     assert "dpbf16" not in assembly(X86, matmul_pairs=0)
     assert "vdpbf16ps" in assembly(X86, vector_bytes=32)
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [(X86, "vcvtne"), (ARM, "bfcvt")])
+def test_a_loss_rounds_with_the_instruction_and_a_bundle_holds_that_kernel(arch, instruction):
+    loss = spec_of("sigmoid_cross_entropy_with_logits", "gradient", "dense-plain", "bfloat16", "llvm", arch)
+    text = compiler.generate(loss)[0].inspect_source("asm")
+    assert instruction in text
+    assert "truncsfbf2" not in text
+    plain = spec_of("label_smooth", "gradient", "general", "bfloat16", "llvm", arch)
+    shipped = [selection.specs(one.form, None, "llvm", arch)[-1][1].arch for one in (loss, plain)]
+    assert shipped == [arch, host.base(arch)]
+
+
+def test_other_operators_keep_subnormal_results():
+    upstream = stored(np.full(100, 2.0**-130), "bfloat16")
+    assert (real(tvmops.label_smooth_grad(upstream, epsilon=0.5)) == 2.0**-131).all()
 
 
 def test_the_levels_follow_the_flags():

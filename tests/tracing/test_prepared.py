@@ -18,7 +18,7 @@ from helpers import assert_same
 from own_operators import huber
 from traced_calls import DIFFERENTIABLE
 from tvmops.arrays import adapters
-from tvmops.runtime import kernels
+from tvmops.runtime import kernels, pool
 from tvmops.tracing import prepared
 
 #: They take a list or a strided slice, keep more than arrays for backward, or take one array twice.
@@ -70,6 +70,37 @@ def test_autograd_gives_the_same_bits_on_other_values(name):
         torch.testing.assert_close(step(1), expected[0], rtol=0, atol=0)
     torch.testing.assert_close(step(2, 1e-20), expected[1], rtol=0, atol=0)
     assert len(counted) <= 3 or name in NEVER_PREPARED
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["contiguous", "transposed"])
+def test_a_large_step_takes_its_results_from_the_pool_and_gives_them_back(order):
+    def step(seed):
+        x = torch.randn(1100, 1000, generator=torch.manual_seed(seed)).permute(order).requires_grad_()
+        results = tvmops.p_norm(x), tvmops.sigmoid_cross_entropy_with_logits(x, x.detach().sigmoid(), reduction="sum")
+        return [torch.autograd.grad(one, x, torch.tensor(seed + 0.5))[0] for one in results]
+
+    expected = [(one.clone(), one.stride()) for one in step(1)]
+    warm(lambda: step(0))
+    pool.clear()
+    with counting_long_ways() as counted:
+        results = step(1)
+    assert not counted
+    assert all(torch.equal(a, b) and a.stride() == strides for a, (b, strides) in zip(results, expected, strict=True))
+    assert not pool.kept()
+    del results
+    assert pool.kept() == 2 * 4_400_000
+
+
+def test_a_large_call_on_numpy_is_prepared_unless_it_needs_a_large_temporary(random):
+    x = random.standard_normal((2, 600_000, 2), np.float32)
+    expected = tvmops.label_smooth(x).copy()
+    warm(lambda: (tvmops.label_smooth(-x), tvmops.p_norm_grad(1.0, x, axis=2)))
+    pool.clear()
+    with counting_long_ways() as counted:
+        assert_same(tvmops.label_smooth(x), expected)
+        assert (counted, pool.kept()) == ([], x.nbytes)
+        tvmops.p_norm_grad(1.0, x, axis=2)
+        assert counted
 
 
 @pytest.fixture

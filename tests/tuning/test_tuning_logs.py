@@ -217,7 +217,7 @@ def test_a_file_that_is_no_log_is_left_alone(tmp_path, arguments):
 @pytest.mark.parametrize("log", sorted((ROOT / "tuning_logs").glob("*.jsonl")), ids=lambda log: log.stem)
 def test_a_shipped_log_holds_winners_that_fit(log):
     found = records.read([log])
-    assert len({one.device for one in found}) == 1
+    assert len({one.device._replace(arch=host.base(one.device.arch)) for one in found}) == 1
     assert len({(one.kernel, one.bucket) for one in found}) == len(found)
     target, _, arch, _ = found[0].device
     forms = {f.name: f for each in ops.catalogue().values() for entry in each.entries for f in entry.forms(target)}

@@ -11,7 +11,8 @@ from tvmops.formats import buckets
 from tvmops.formats.buckets import Bucket
 from tvmops.formats.spec import Form, KernelSpec
 from tvmops.formats.workloads import Workload
-from tvmops.lang.graph import Matmul
+from tvmops.lang.field import reachable
+from tvmops.lang.graph import Map, Matmul, Reduce
 from tvmops.runtime import host, tuned
 from tvmops.system import System
 from tvmops.tracing import replay
@@ -59,11 +60,14 @@ def for_workloads(
     return {form: found.get(form) for form in _with_shared(found, target)}
 
 
-def _multiplies_bfloat16(form: Form) -> bool:
+def _has_bfloat16_instructions(form: Form, arch: str) -> bool:
+    """Whether its kernel for an architecture that has them would multiply or round with one."""
     from tvmops.compiler.tracing import trace
 
-    steps = trace(KernelSpec(*form, "llvm", ""))[1] if form.dtype == "bfloat16" else ()
-    return any(isinstance(step, Matmul) and step.multiplies_bfloat16 for step in steps)
+    steps = trace(KernelSpec(*form, "llvm", arch))[1] if form.dtype == "bfloat16" or form.entry.is_piece else ()
+    stores = [store for step in steps if isinstance(step, Map | Reduce) for store in step.stores.values()]
+    rounds = any(field.operation == "float32_to_bfloat16()" for field in reachable(stores))
+    return rounds or any(isinstance(step, Matmul) and step.multiplies_bfloat16 for step in steps)
 
 
 def specs(form: Form, sizes: list[dict[str, int]] | None, target: str, arch: str) -> list[tuple[Bucket, KernelSpec]]:
@@ -71,7 +75,7 @@ def specs(form: Form, sizes: list[dict[str, int]] | None, target: str, arch: str
     is_indirect = form.entry.is_shared or form.dtype in form.entry.intermediate_types
     if arch.endswith("-nofp64") and form.dtype == "float64" and not is_indirect:
         return []
-    if host.base(arch) != arch and not _multiplies_bfloat16(form):
+    if host.base(arch) != arch and not _has_bfloat16_instructions(form, arch):
         arch = host.base(arch)
     known = tuned.choices(form, target, arch, host.cpu_name(), tuned.declared_now, travels=True)
     return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tvmops.formats.spec import KernelSpec, Knob, Usage
 from tvmops.lang import dialect
 from tvmops.lang.graph import Graph, Step
+from tvmops.runtime import host
 from tvmops.schedules import axes, cpu, gpu
 from tvmops.schedules.cpu import machine as cpu_machine
 from tvmops.schedules.gpu import machine as gpu_machine
@@ -16,7 +17,7 @@ def trace(spec: KernelSpec, usage: Usage | None = None) -> tuple[Graph, list[Ste
     With a `usage`, they are for the lean kernels of that.
     """
     graph, is_lean = Graph(spec, usage), usage is not None
-    has_bfloat16 = spec.target == "llvm" and bool(cpu_machine.machine_of(spec.arch).pair_intrinsic)
+    has_bfloat16 = spec.target == "llvm" and host.base(spec.arch) != spec.arch
     with dialect.speaking(dialect.Dialect(is_lean, is_lean and spec.target == "cuda", has_bfloat16)):
         steps = list(spec.entry.compute(graph))
     for step in steps:

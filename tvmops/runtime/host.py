@@ -36,7 +36,7 @@ def family(arch: str) -> str:
 
 
 def base(arch: str) -> str:
-    """`arch` without its instruction for bfloat16. Only matrix products of that type differ between the two."""
+    """`arch` without its instructions for bfloat16. Most kernels are the same for the two."""
     return arch.removesuffix(_PAIRS)
 
 

@@ -114,7 +114,7 @@ class Definition:
             declared.append(Declared(one.replace(annotation=text), Takes(role, _check_of(one, outline))))
         docs = {
             "": outline.doc,
-            "_grad": f"A tuple with the gradient of `{outline.name}` by each array. One that has no gradient gets None.",
+            "_grad": f"A tuple with the gradient of `{outline.name}` by each array, or None where it has none.",
             "_and_grad": f"The loss `{outline.name}`, and a tuple of the gradients of its sum, times `grad_scale`.",
         }
         found = []
