@@ -60,6 +60,22 @@ TRAINING_CALLS = """\
 {"call": "p_norm", "x": "float32[64, 80]", "axis": 1}
 {"call": "linear_cross_entropy", "x": "bfloat16[8,4]", "w": "bfloat16[9,4]", "labels": "int64[8]", "reduction": "mean"}
 """
+#: A user's module. A bundle knows its kernels by a digest of each formula, which later versions must find again.
+OWN_OPERATORS = """\
+import tvmops
+from tvmops import lang
+
+
+@tvmops.rowwise
+def stored_norm(x, w, *, eps=1e-6):
+    return x * lang.rsqrt(lang.mean(x * x) + eps) * w
+"""
+#: The calls of a bundle with that operator, a built-in formula and a routine that has a dict of results.
+FORMULA_CALLS = """\
+{"call": "stored_norm", "x": "float32[64, 80]", "w": "float32[80]"}
+{"call": "smooth_l1_loss", "x": "float32[64, 4]", "y": "float32[64, 4]", "reduction": "sum"}
+{"call": "linear_token_stats", "x": "float32[8, 4]", "w": "float32[9, 4]", "labels": "int64[8]"}
+"""
 
 
 def _signature(name: str, function: Callable[..., Any]) -> Iterator[str]:
@@ -169,6 +185,10 @@ def _write(folder: Path, scratch: Path) -> None:
     training = ["--workloads", str(scratch / "calls.jsonl"), "--arch=x86-64", "-o", str(folder / "bundle-training")]
     cli.main(["compile", *training], standalone_mode=False)
     write_for_cuda(folder, scratch)
+    (folder / "own.py").write_text(OWN_OPERATORS)
+    (folder / "formulas.jsonl").write_text(FORMULA_CALLS)
+    formulas = ["--import", "own.py", "--workloads", "formulas.jsonl", "--arch=x86-64", "-o", "bundle-formulas"]
+    subprocess.run([sys.executable, "-B", "-m", "tvmops", "compile", *formulas], cwd=folder, check=True)
     (folder / "interface.txt").write_text("".join(f"{fact}\n" for fact in interface()))
 
 

@@ -23,6 +23,7 @@ from tvmops.tracing import replay
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = sorted(path for path in FIXTURES.iterdir() if path.is_dir())
+WITH_FORMULAS = [path for path in RELEASES if path.name != "0.1.0"]
 interface = runpy.run_path(str(ROOT / "tools" / "write_fixtures.py"))["interface"]
 pytestmark = pytest.mark.filterwarnings("error:tvmops")
 on_x86_linux = pytest.mark.skipif(
@@ -56,6 +57,9 @@ def test_this_version_has_a_folder():
 def test_a_folder_holds_only_what_is_opened_here(release):
     held_bundles = ("bundle", "bundle-cuda", "bundle-opencl", "bundle-training")
     names = {"workloads.jsonl", "tuning.jsonl", "p_norm.cu.gz", "interface.txt", *held_bundles}
+    if release in WITH_FORMULAS:
+        held_bundles += ("bundle-formulas",)
+        names |= {"bundle-formulas", "formulas.jsonl", "own.py"}
     assert {path.name for path in release.iterdir()} == names
     for name in held_bundles:
         held = {str(path.relative_to(release / name)) for path in (release / name).rglob("*") if path.is_file()}
@@ -163,3 +167,18 @@ def test_a_bundle_serves_a_training_step_in_any_layout(release, without_jit, ran
     case = Case((np.repeat(x, 2, 1)[:, ::2], w, random.integers(0, 70, 300)), {"reduction": "mean"})
     assert_accurate("linear_cross_entropy", case, "bfloat16")
     assert not cache.entries()
+
+
+@on_x86_linux
+@pytest.mark.parametrize("release", WITH_FORMULAS, ids=lambda path: path.name)
+def test_a_bundle_serves_formulas_and_a_head_s_statistics(release, without_jit, random):
+    stored_norm = runpy.run_path(str(release / "own.py"))["stored_norm"]
+    assert all(replay.rehearse(one, "llvm") for one in workloads.read(release / "formulas.jsonl"))
+    tvmops.load_bundle(release / "bundle-formulas")
+    x, w = normal(random, 33, 70), 1 + random.random(70, np.float32)
+    scaled = x / np.sqrt(np.mean(np.square(x, dtype=float), 1, keepdims=True) + 1e-6)
+    assert_close(stored_norm(x, w), scaled * w)
+    assert_close(stored_norm.grad(np.sign(x), x, w)[1], abs(scaled).sum(0))
+    assert_accurate("smooth_l1_loss", Case((x, normal(random, 33, 70)), {"reduction": "sum"}))
+    head = x, normal(random, 45, 70) / 8, random.integers(0, 45, 33)
+    assert_accurate("linear_token_stats", Case(head, {"outputs": ("log_probs", "entropy")}))
