@@ -30,6 +30,7 @@ def knobs(step: Matmul, machine: Machine) -> tuple[Knob, ...]:
         Knob("matmul_block_columns", 1024, (512, 1024, 2048)),
         Knob("matmul_pack_left", 0, (0, 1)),  # 0 reads a row-major left factor where it lies, if its type allows
         Knob("matmul_prefetch", 2, (1, 2, 4, 8)),  # rows to read ahead while packing
+        Knob("matmul_lookahead", 2 if is_widest else 1, (0, 1, 2, 4)),  # cache lines to ask for in each unrolled trip
         Knob("matmul_thread_work", 1 << 19, (1 << 17, 1 << 19, 1 << 21, 1 << 23)),  # products that are worth a thread
         *(() if step.is_steady and has_pairs else in_place),
         *(() if step.is_steady else (Knob("matmul_split", 64, (1, 16, 64, 256)),)),  # tasks to cut a long sum for

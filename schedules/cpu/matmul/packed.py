@@ -21,6 +21,29 @@ from tvmops.schedules.cpu.program import Kernel, Program
 _WIDEST = 4
 
 
+class _Lookahead:
+    """Brings a block of a factor into L2 a few cache lines at a time, while the block before it is multiplied.
+
+    Packing would otherwise wait for memory. Asking for a whole tile's share at once would stall the tile instead.
+    """
+
+    def __init__(self, f: Kernel, factor: factors.Factor, line: Expr, lines: Expr, term: Expr, terms: Expr) -> None:
+        self._factor, self._count, first = factor, f.program.knobs["matmul_lookahead"], factor.position(line, term)
+        self._run, self._at = f.cell(first), f.cell(0)
+        self._length = f.let(pick(factor.by_line > 0, terms, lines))
+        self._last_run = f.let(first + (pick(factor.by_line > 0, lines, terms) - 1) * factor.stride)
+
+    def step(self) -> None:
+        """Ask for the next cache lines. At the end of the block, it stays in the last run."""
+        memory, run, at = self._factor.memory, self._run, self._at
+        line = CACHE_LINE // dtypes.ITEMSIZE[memory.dtype]
+        for number in range(self._count):
+            memory.prefetch(run.value + at.value + number * line, level=2)
+        at.set(at.value + self._count * line)
+        run.set(least(run.value + pick(at.value < self._length, 0, self._factor.stride), self._last_run))
+        at.set(pick(at.value < self._length, at.value, 0))
+
+
 class _Block:
     """The kernel."""
 
@@ -58,14 +81,23 @@ class _Block:
                 column, columns = f.let(task.column + start), f.let(least(self._together, task.columns - start))
                 sums_pitch = f.let(((columns + (self._tile_columns - 1)) & -self._tile_columns) + self._line)
                 self._right.pack(packer, column, columns, first, terms, self._panels, self._panel_pitch)
+                ahead = self._lookahead(start + columns, first, terms)
                 with f.loop(0, task.rows, self._tile_rows) as i:
                     rows, sums = f.let(least(self._tile_rows, task.rows - i)), self._sums.from_element(kept.value)
                     strip = Strip(narrow.from_element(i * pitch), pitch, rows, words, sums, sums_pitch, is_first)
-                    self._strip(strip, f.let(task.row + i), column, columns, first + terms >= task.end)
+                    self._strip(strip, f.let(task.row + i), column, columns, first + terms >= task.end, ahead)
                     # Sums that wait for no further terms all take the same place, which stays in L1.
                     kept.set(pick(self._is_single, 0, kept.value + rows * sums_pitch))
 
-    def _strip(self, strip: Strip, row: Expr, column: Expr, columns: Expr, is_last: Expr) -> None:
+    def _lookahead(self, done: Expr, first: Expr, terms: Expr) -> _Lookahead:
+        """For the panels that follow once `done` columns have had these terms. After the last, it is one column."""
+        f, task = self._f, self._task
+        goes_deeper = tirx.all(done >= task.columns, first + terms < task.end)
+        start = f.let(pick(done < task.columns, done, pick(goes_deeper, 0, task.columns - 1)))
+        first, columns = f.let(pick(goes_deeper, first + terms, first)), least(self._together, task.columns - start)
+        return _Lookahead(f, self._right, task.column + start, columns, first, least(terms, task.end - first))
+
+    def _strip(self, strip: Strip, row: Expr, column: Expr, columns: Expr, is_last: Expr, ahead: _Lookahead) -> None:
         """Whole tiles of finished sums go from the registers to the result. The others go through scratch memory."""
         f, result, lanes, width = self._f, self._result, self._lanes, self._tile_columns
         tiles, tallest = Tiles(f, f.program, self._words, strip, self._step.is_steady), self._tile_rows
@@ -87,7 +119,7 @@ class _Block:
                 for i, lane in cache_lines:
                     result.prefetch(row + i, column + j + lane)
             with f.when(tirx.all(strip.rows == tallest, columns - j > (lanes if width > lanes else 0))):
-                tile = tiles.outer(0, j, (tallest, width), f.program.knobs["matmul_unroll"], read)
+                tile = tiles.outer(0, j, (tallest, width), f.program.knobs["matmul_unroll"], read, ahead.step)
                 with f.when(j < fused):
                     for (i, lane), total in tile.items():
                         result.store(row + i, column + j + lane, total.value)

@@ -77,11 +77,18 @@ class Tiles:
             self._strip.sums.store(self._at(row, column, place), total.value)
 
     def outer(
-        self, row: Expr, column: Expr, shape: tuple[int, int], unroll: int, read: Callable[[Expr, int], Expr]
+        self,
+        row: Expr,
+        column: Expr,
+        shape: tuple[int, int],
+        unroll: int,
+        read: Callable[[Expr, int], Expr],
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Tile:
         """The sums so far, of a tile whose lanes are wide lines. `read` gives the vector of a word and a first lane.
 
         A steady sum is one chain of additions, wherever it is interrupted. Others start afresh, which is more accurate.
+        `meanwhile` writes further code into each unrolled trip.
         """
         f, lanes, words, lines = self._f, self._lanes, self._strip.words, self.lines(row, shape[0])
         starts = range(0, shape[1], lanes)
@@ -100,6 +107,7 @@ class Tiles:
 
         whole = f.let(words - remainder(words, unroll))
         with f.loop(0, whole, unroll) as word:
+            meanwhile()
             for offset in range(unroll):
                 add(word + offset)
         if unroll > 1:
