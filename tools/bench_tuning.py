@@ -173,7 +173,8 @@ def logs(target="llvm"):
     """Every benchmark that a shipped log of this device tunes, against its default."""
     shipped, found = records.read(tuned.shipped_logs()), []
     with referee(target) as (device, shares):
-        adopted = {(r.kernel, r.bucket): r.knobs for r in shipped if (r.device, r.outcome) == (device, "adopted")}
+        own = [r for r in shipped if (r.device.target, r.device.model, r.outcome) == (target, device.model, "adopted")]
+        adopted = {(r.kernel, r.bucket): r.knobs for r in own if host.base(r.device.arch) == host.base(device.arch)}
         for workload in tasks.of_benchmarks(list(ops.catalogue()), dtypes.FLOATS, target, 1):
             for task in tasks.find([workload], target):
                 if knobs := adopted.get((task.form.name, task.bucket)):
