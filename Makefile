@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist 
 # The tests start hundreds of processes, and each would compile the package's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all test-windows smoke-windows lint docs bench bench-detection bench-drop-ins bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-tuning count-configs gpu-budget kit
+.PHONY: run test test-slow test-all test-windows smoke-windows lint docs bench bench-detection bench-drop-ins bench-first-call bench-heads bench-mul bench-own-operators bench-scaling bench-search bench-small-calls bench-tuning count-configs gpu-budget kit
 
 run: .venv-run/ready
 	.venv-run/bin/tvmops verify --dtype float32
@@ -39,7 +39,7 @@ bench: .venv/ready
 	mkdir -p build
 	.venv/bin/tvmops bench --torch --json build/bench.json --plot build/bench.png
 
-bench-drop-ins bench-mul bench-own-operators bench-scaling bench-search bench-tuning gpu-budget: .venv/ready
+bench-drop-ins bench-first-call bench-mul bench-own-operators bench-scaling bench-search bench-small-calls bench-tuning gpu-budget: .venv/ready
 	.venv/bin/python tools/$(subst -,_,$@).py
 
 bench-detection bench-heads count-configs: .venv/ready-frameworks
