@@ -1,6 +1,6 @@
 """Measure how time and memory grow with ten times the rows. It fails if either grows more than twelvefold.
 
-It takes the first benchmark of each operator, and needs about 12 GB.
+It takes the first benchmark of each operator that has any, and needs about 12 GB.
 """
 
 import statistics
@@ -27,7 +27,7 @@ def growth(timer, operator):
 
 if __name__ == "__main__":
     timer, worst = timers.Timer(with_torch=True), 0
-    for operator in sys.argv[1:] or ops.catalogue():
+    for operator in sys.argv[1:] or [name for name in ops.catalogue() if suites.load(name).benchmarks]:
         time, memory = growth(timer, operator)
         worst = max(worst, time, memory)
         print(f"{operator:34} time {time:5.1f}×  memory {memory:5.1f}×", flush=True)

@@ -1,9 +1,11 @@
-"""What the machine can do at best: its speed of copying, of multiplying, and of autograd."""
+"""What the machine can do at best: its speed of copying, of multiplying, and of autograd.
+
+Nothing is remembered. On a shared machine, the speed of memory can halve from one case to the next.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +47,6 @@ def _best_time(task: Callable[[int], object], threads: int) -> float:
     return min(times)
 
 
-@functools.cache
 def bytes_per_second(threads: int) -> float:
     """Bytes read plus bytes written, in a copy between two large arrays that are already in memory."""
     source = np.ones((threads, COPIED_BYTES // threads), np.uint8)
@@ -53,7 +54,6 @@ def bytes_per_second(threads: int) -> float:
     return 2 * source.size / _best_time(lambda thread: np.copyto(copy[thread], source[thread]), threads)
 
 
-@functools.cache
 def flops_per_second(threads: int) -> float:
     """float32 operations in independent chains of multiply-adds that never leave the registers."""
     from tvmops.compiler import toolchain
