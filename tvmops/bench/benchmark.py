@@ -172,6 +172,7 @@ def compare(problem: Problem, timer: timers.Timer, quick: bool) -> Result:
         if not (name == "numpy" and timer.with_torch and step <= _SHORTEST_BLAS_STEP):
             timings[name] = Timing(forward, step, timer.memory(contender.step))
     aims, limit_aims = (None, None) if quick else (timer.aims(problem), timer.limit_aims(problem))
+    settle()
     first, (limit, limited_by) = problem.arguments[0], _limit(problem, timer) or (None, None)
     shape = (sum(math.prod(values.shape) for values in first),) if isinstance(first, list) else tuple(first.shape)
     return Result(operator, workload.name, shape, workload.dtype, timings, limit, limited_by, aims, limit_aims, stolen)
