@@ -1,4 +1,4 @@
-"""Time tiny steps beside eager PyTorch. Python takes nearly all of their time, so these are the cases that we lose."""
+"""Time tiny steps beside eager PyTorch. Python and autograd take nearly all of their time."""
 
 import functools
 import statistics
