@@ -1,6 +1,6 @@
 """What the machine can do at best: its speed of copying, of multiplying, and of autograd.
 
-Nothing is remembered. On a shared machine, the speed of memory can halve from one case to the next.
+Each is measured afresh for every case, because on a shared machine the speed of memory can halve within minutes.
 """
 
 from __future__ import annotations
